@@ -1,0 +1,1 @@
+"""The `staygpu` command: settings, wiring and HTTP."""

@@ -1,0 +1,3 @@
+from staygpu.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Observes inference servers, and changes nothing."""

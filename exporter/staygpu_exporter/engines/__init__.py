@@ -1,0 +1,24 @@
+"""The inference servers that staygpu knows, one module each."""
+
+import re
+from functools import cache
+
+from staygpu_exporter.engines import llama_server, model_runner, ollama
+from staygpu_exporter.engines.engine import Engine
+from staygpu_exporter.logs.scanner import Scanner
+
+ENGINES = {engine.name: engine for engine in (ollama.ENGINE, llama_server.ENGINE, model_runner.ENGINE)}
+
+
+@cache
+def scanner() -> Scanner:
+    """Every engine's rules at once: a pasted log does not say whose it is, and engines run one another."""
+    return Scanner({name: engine.rules for name, engine in ENGINES.items()})
+
+
+def engine_of_image(image: str) -> Engine | None:
+    return next((engine for engine in ENGINES.values() if re.search(rf"(^|/)(?:{engine.image})($|[:@])", image)), None)
+
+
+def engine_of_command(command: str) -> Engine | None:
+    return next((engine for engine in ENGINES.values() if re.search(rf"(^|[/ ]){engine.program}( |$)", command)), None)

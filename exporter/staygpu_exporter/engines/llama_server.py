@@ -1,0 +1,106 @@
+"""llama.cpp's server, alone or as a router that starts a child for each model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from staygpu_exporter.arguments import RunnerArguments, model_key, option, read_arguments
+from staygpu_exporter.engines.engine import Call, Engine
+from staygpu_exporter.events import ForbiddenError, Served
+from staygpu_exporter.logs import facts
+from staygpu_exporter.logs.rules import SIZE, Line, Rule
+from staygpu_exporter.text import integer_in, plain, size_in
+
+
+def _from_main(text: str, fact: type[facts.Fact], sample: str) -> tuple[Rule, Rule]:
+    """The function that logs these was renamed."""
+    return (
+        Line(f"main: {text}", fact, f"0.00.063.281 I srv          main: {sample}"),
+        Line(f"llama_server: {text}", fact, f"srv  llama_server: {sample}"),
+    )
+
+
+_RULES: tuple[Rule, ...] = (
+    *_from_main("loading model", facts.ServerStarted, "loading model"),
+    *_from_main("model loaded", facts.LoadFinished, "model loaded"),
+    *_from_main("exiting due to model loading error", facts.LoadFailed, "exiting due to model loading error"),
+    Line(
+        r"starting router server",
+        lambda: facts.ServerStarted(routes_to_children=True),
+        "srv          main: starting router server, no model will be loaded in this process",
+    ),
+    Line(
+        r"build(?:: |_info: b)(\d{2,6})[ -]\(?[0-9a-f]{7}",
+        lambda build: facts.VersionShown(f"b{build}"),
+        "build: 6153 (3ea913f1c) with cc (Ubuntu 11.4.0) for x86_64-linux-gnu",
+    ),
+    Line(
+        r"warning: no usable GPU found",
+        facts.RunnerHasNoGpu,
+        "warning: no usable GPU found, --gpu-layers option will be ignored",
+    ),
+    Line(r"device_info:", facts.RunnerHasNoGpu, "0.00.004.720 I device_info:"),
+    Line(
+        rf"- (\w{{1,20}}) *: ([^\n]{{1,80}}?) \(({SIZE}), ({SIZE}) free\)",
+        lambda device, name, total, free: facts.RunnerCard(device, plain(name), size_in(free), size_in(total)),
+        "0.00.004.169 I   - CUDA0   : NVIDIA L4 (22563 MiB, 22370 MiB free)",
+    ),
+    Line(
+        r"load_model: loading model '([^'\n]{1,500})'",
+        lambda path: facts.LoadBegan(RunnerArguments(model_key(path)), new_process=False),
+        "srv    load_model: loading model '/models/tiny.gguf'",
+    ),
+    # The only line that ends a load after a sleep.
+    Line(r"load_model: initializing slots", facts.LoadFinished, "srv    load_model: initializing slots, n_slots = 4"),
+    Line(r"load_model: failed to load model", facts.LoadFailed, "srv    load_model: failed to load model, 'a.gguf'"),
+    Line(r"failed to reload model after sleeping", facts.LoadFailed, "failed to reload model after sleeping"),
+    Line(r"entering sleeping state", facts.ModelUnloaded, "srv  handle_sleep: server is entering sleeping state"),
+    Line(r"stopping model instance", facts.ModelUnloaded, "srv        unload: stopping model instance name=tiny"),
+    Line(
+        r"\| (?:processing task|stop processing)",
+        facts.RequestSeen,
+        "slot launch_slot_: id  3 | task 0 | processing task, is_child = 0",
+    ),
+)
+
+
+def _loaded_models(call: Call, _notes: dict[str, Any]) -> list[Served]:
+    """/slots and /metrics would wake a sleeping model, and a `?model=` would load one."""
+    models = call("/models")["data"]
+    if all("status" in model for model in models):
+        return [_routed(model) for model in models if model["status"]["value"] in ("loaded", "loading")]
+    try:
+        properties = call("/props")
+    except ForbiddenError:  # it needs the API key, which /models does not
+        properties = {}
+    if properties.get("is_sleeping"):
+        return []
+    path = properties.get("model_path")
+    return [Served(models[0]["id"], model_key(path) if path else None, size=_size(models[0]), permanent=True)]
+
+
+def _routed(model: Mapping[str, Any]) -> Served:
+    key = read_arguments(" ".join(model["status"].get("args", []))).model
+    return Served(model["id"], key, size=_size(model), busy=model["status"]["value"] == "loading")
+
+
+def _size(model: Mapping[str, Any]) -> int | None:
+    return integer_in(str((model.get("meta") or {}).get("size")))
+
+
+def _cpu_only(command: str, environment: Mapping[str, str]) -> bool:
+    if option(command, "--n-gpu-layers", "--gpu-layers", "-ngl", "--device", "-dev"):
+        return read_arguments(command).cpu_requested
+    return environment.get("LLAMA_ARG_N_GPU_LAYERS") == "0" or environment.get("LLAMA_ARG_DEVICE") == "none"
+
+
+ENGINE = Engine(
+    name="llama-server",
+    image=r"llama\.cpp:server[\w.-]*",
+    program="llama-server",
+    rules=_RULES,
+    port=lambda command, env: integer_in(option(command, "--port") or env.get("LLAMA_ARG_PORT", "")) or 8080,
+    loaded_models=_loaded_models,
+    load_requests=lambda model: [("/models/load", {"model": model.name})],
+    cpu_only=_cpu_only,
+    reloads_models=False,
+)

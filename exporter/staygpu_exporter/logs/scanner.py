@@ -1,0 +1,92 @@
+"""Finds records in text, wherever they stand.
+
+Nothing is anchored to the start of a line, so a tool's prefix or lost line breaks change nothing. Instead the
+scan consumes each record whole, its quoted values included, so an error quoted inside one is never seen.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from staygpu_exporter.logs import ggml
+from staygpu_exporter.logs.facts import Fact, Record
+from staygpu_exporter.logs.rules import QUOTED, Fields, Line, Message, Rule
+
+_VALUE = rf'{QUOTED}|[^\s"]*'
+_KEY = r'[\w.]+|"[\w. ]+"'
+_RECORD = rf"level=\w+ +(source=\S+ +)?msg=({_VALUE})((?: +(?!time=|level=)(?:{_KEY})=(?:{_VALUE}))*)"
+_FIELD = re.compile(rf" ({_KEY})=({_VALUE})")
+_QUOTED_VALUES = (rf"={QUOTED}", rf": ?{QUOTED}")
+_ESCAPE = re.compile(r"\\(.)")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LONGEST_STAMP = 40
+
+
+def _unquote(value: str) -> str:
+    if not value.startswith('"'):
+        return value
+    text = value[1:].removesuffix('"')
+    return _ESCAPE.sub(lambda found: " " if found[1] in "nrt" else found[1], text) if "\\" in text else text
+
+
+def _any_of(patterns: Sequence[str]) -> re.Pattern[str]:
+    """The empty group that ends each choice tells which one matched. A group in front would slow the search."""
+    return re.compile("|".join(f"(?:{pattern})(?P<_{index}>)" for index, pattern in enumerate(patterns)), re.ASCII)
+
+
+def _choice(found: re.Match[str]) -> int:
+    return int((found.lastgroup or "")[1:])
+
+
+class Scanner:
+    """Holds no state but its rules, so threads can share one."""
+
+    def __init__(self, tables: Mapping[str, Sequence[Rule]]) -> None:
+        rules: list[tuple[str | None, Rule]] = [(None, rule) for rule in ggml.RULES]
+        rules += [(engine, rule) for engine, table in tables.items() for rule in table]
+        self._lines = [(engine, rule) for engine, rule in rules if isinstance(rule, Line)]
+        self._messages = [(engine, rule) for engine, rule in rules if isinstance(rule, Message)]
+        patterns = [*(rule.pattern for _, rule in self._lines), _RECORD, *ggml.MODEL_METADATA, *_QUOTED_VALUES]
+        self._any_record = _any_of(patterns)
+        self._any_message = _any_of([rule.pattern for _, rule in self._messages])
+        self._first_groups = [0, *self._any_record.groupindex.values()]
+
+    def scan(self, text: str, first_line: int = 1) -> Iterator[Record]:
+        if "\x1b" in text:
+            text = _COLOUR.sub("", text)
+        if "\r" in text:
+            text = text.replace("\r\n", "\n")
+        line, line_start, counted_to = first_line, 0, 0
+        for found, engine, fact in self._facts(text):
+            start = found.start()
+            if breaks := text.count("\n", counted_to, start):
+                line, line_start = line + breaks, text.rfind("\n", counted_to, start) + 1
+            counted_to = start
+            yield Record(fact, engine, line, found[0], text[line_start : line_start + _LONGEST_STAMP])
+
+    def _facts(self, text: str, *, wrapped: bool = False) -> Iterator[tuple[re.Match[str], str | None, Fact]]:
+        for found in self._any_record.finditer(text):
+            index = _choice(found)
+            if index > len(self._lines):
+                continue
+            groups = found.groups()[self._first_groups[index] : self._first_groups[index + 1] - 1]
+            if index < len(self._lines):
+                engine, rule = self._lines[index]
+                if fact := rule.fact(*groups):
+                    yield found, engine, fact
+            elif not wrapped:
+                for engine, fact in self._record_facts(*groups):
+                    yield found, engine, fact
+
+    def _record_facts(self, source: str | None, quoted: str, rest: str) -> Iterator[tuple[str | None, Fact]]:
+        message = _unquote(quoted)
+        if known := self._any_message.match(message):
+            engine, rule = self._messages[_choice(known)]
+            fields: Fields = defaultdict(str, {_unquote(key): _unquote(value) for key, value in _FIELD.findall(rest)})
+            fields["msg"] = message
+            if fact := rule.fact(fields):
+                yield engine, fact
+        elif not source:
+            # Ollama always names a source. A record without one is a supervisor passing on its child's line.
+            for _, engine, fact in self._facts(message, wrapped=True):
+                yield engine, fact

@@ -1,0 +1,1 @@
+"""All of the exporter's I/O."""

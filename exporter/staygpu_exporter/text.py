@@ -1,0 +1,65 @@
+"""Sizes, durations and times, read from and written as text."""
+
+import re
+from datetime import UTC, datetime
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+NANOSECONDS = 10**9
+
+_BYTES = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 2**40, "KB": 10**3, "MB": 10**6, "GB": 10**9}
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *(B|[KMGT]iB|[KMG]B)")
+_STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)", re.ASCII)
+_INTEGER = re.compile(r"-?[0-9]{1,15}")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+
+
+def sizes_in(text: str) -> list[int]:
+    return [int(float(number) * _BYTES[unit]) for number, unit in _SIZE.findall(text)]
+
+
+def size_in(text: str) -> int | None:
+    return next(iter(sizes_in(text)), None)
+
+
+def integer_in(text: str) -> int | None:
+    found = _INTEGER.match(text)
+    return int(found[0]) if found else None
+
+
+def stamp_ns(text: str) -> int | None:
+    """Nanoseconds since 1970 of the RFC 3339 time that `text` starts with."""
+    found = _STAMP.match(text)
+    if not found:
+        return None
+    try:
+        whole = int(datetime.fromisoformat(found[1] + found[3]).timestamp())
+    except (ValueError, OverflowError):
+        return None
+    return whole * NANOSECONDS + int((found[2] or "").ljust(9, "0"))
+
+
+def stamp_seconds(text: str) -> float | None:
+    stamp = stamp_ns(text)
+    return None if stamp is None else stamp / NANOSECONDS
+
+
+def size_text(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+
+
+def duration_text(seconds: float) -> str:
+    """As the flags take it: 45s, 10m, 1h30m."""
+    minutes, rest = divmod(round(max(seconds, 0)), 60)
+    hours, minutes = divmod(minutes, 60)
+    return "".join(f"{n}{unit}" for n, unit in ((hours, "h"), (minutes, "m"), (rest, "s")) if n) or "0s"
+
+
+def time_text(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def plain(text: object, limit: int = 300) -> str:
+    """Someone else's text as one short line, without control characters or a URL's credentials."""
+    line = _URL_CREDENTIALS.sub("", " ".join(str(text)[: limit * 8].split()))
+    line = "".join(character if character.isprintable() else "?" for character in line[: limit + 1])
+    return line if len(line) <= limit else line[: limit - 3] + "..."

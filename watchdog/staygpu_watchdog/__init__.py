@@ -1,0 +1,1 @@
+"""Decides when a restart is the cure, and carries it out."""
