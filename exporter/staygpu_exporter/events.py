@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from staygpu_exporter.arguments import RunnerArguments
+from staygpu_exporter.logs.cursor import Cursor
 from staygpu_exporter.logs.facts import Record
 from staygpu_exporter.vocabulary import Cause
 
@@ -47,6 +48,7 @@ class Container:
     api_urls: tuple[str, ...] = ()
     mode: str | None = None  # from its label
     unrestartable: str | None = None  # the reason
+    stops_within: float = 25.0  # seconds from asking for a restart to the end of the run
     permanent_fix: str | None = None  # None where it is not exposed to the loss
 
 
@@ -80,11 +82,12 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Cursor:
-    """How far a container's log has been counted."""
+class Usage:
+    """A container's counters at one moment."""
 
-    stamp: int = 0  # the latest time on any line, in nanoseconds
-    repeats: int = 0  # lines with that very time
+    cpu_seconds: Mapping[int, float]  # by process
+    loopback_bytes: int = 0
+    received_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -118,11 +121,19 @@ class Event:
 class Listed(Event):
     """The runtime's answer, or its problem."""
 
+    at: float = 0.0  # when it was asked
     watched: tuple[Container, ...] = ()
     names: Mapping[str, str] = field(default_factory=dict)  # of every container, by id
     own: Container | None = None  # the sidecar's, if exiting would make the runtime start it again
     missing: str | None = None  # what was asked for and not found
     problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Reconfigured(Event):
+    """Someone changed a container's limits, which takes the GPU from it."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -136,6 +147,7 @@ class HostRead(Event):
     xids: tuple[tuple[str, int], ...] = ()  # new ones, by GPU
     problem: str | None = None
     driver_fault: Cause | None = None  # set where the problem is the host's, not the sidecar's
+    hung: bool = False
     own_access_lost: bool = False
 
 
@@ -178,3 +190,4 @@ class Sampled(RunEvent):
     since: float
     at: float
     busy: str | None
+    problem: str | None = None

@@ -1,0 +1,107 @@
+"""Turns changes between snapshots into incidents and lines of the sidecar's own log. No change, no line."""
+
+from dataclasses import replace
+
+import structlog
+
+from staygpu_exporter.assessment import Assessment
+from staygpu_exporter.snapshot import Incident, Snapshot
+from staygpu_exporter.vocabulary import Cause, Placement, State
+
+_MOST_INCIDENTS = 50
+_WORST_FIRST = (State.FALLBACK, State.AT_RISK, State.DEGRADED)
+_SOURCE_WORDS = {
+    "logs": "Cannot read the container's log.",
+    "api": "The server's API does not answer, so its models have no names. If the address is wrong, set --api-url.",
+    "probe": "The probe cannot tell whether the container has its GPU.",
+}
+
+log = structlog.get_logger()
+
+
+def describe(seen: Assessment) -> str:
+    """The state in plain words."""
+    if seen.state is State.OK:
+        if not seen.container.wants_gpu:
+            return "Runs on the CPU, as it asks for no NVIDIA GPU."
+        if not seen.container.engine:
+            return "Can open its GPU. Its engine is not known, so it is only observed."
+        placements = {model.placement for model in seen.models}
+        if Placement.PARTIAL in placements:
+            return "Has its GPU. A model is partly on the CPU."
+        return "Has its GPU. A model is on the CPU by request." if Placement.CPU in placements else "Has its GPU."
+    return {
+        State.DOWN: "Not running.",
+        State.FALLBACK: "Lost its GPU, and a model has fallen back to the CPU.",
+        State.AT_RISK: "Lost its GPU. The next model would load on the CPU.",
+        State.DEGRADED: " ".join(found.summary for found in seen.findings),
+        State.UNKNOWN: "Cannot tell where its models run.",
+    }[seen.state]
+
+
+class Chronicle:
+    def __init__(self) -> None:
+        self.incidents: tuple[Incident, ...] = ()
+        self._states: dict[str, tuple[State, frozenset[Cause]]] = {}
+        self._problems: dict[tuple[str, str], str] = {}  # by container and source
+
+    def note(self, snapshot: Snapshot, settling: set[str]) -> None:
+        """`settling` names the containers that cannot be judged just now, and keep their last state."""
+        if snapshot.listed:
+            self._note_problem("", "runtime", snapshot.listed.problem, "Cannot reach the container runtime.")
+            if not snapshot.listed.problem:
+                self._note_problem("", "containers", snapshot.listed.missing, "Waiting for a container to watch.")
+        if snapshot.host:
+            self._note_problem("", "nvml", snapshot.host.problem, "NVML gives no readings.")
+        names = {seen.container.name for seen in snapshot.assessments}
+        for name in self._states.keys() - names:
+            del self._states[name]
+            log.info("No longer watched.", container=name)
+        self._problems = {key: problem for key, problem in self._problems.items() if key[0] in ("", *names)}
+        self._end_incidents(snapshot, settling)
+        for seen in snapshot.assessments:
+            if seen.container.name not in settling:
+                self._note_container(seen, snapshot.at)
+
+    def _note_container(self, seen: Assessment, now: float) -> None:
+        name = seen.container.name
+        for source, problem in seen.sources.items():
+            self._note_problem(name, source, problem, _SOURCE_WORDS[source])
+        if self._states.get(name) == (seen.state, seen.causes):
+            return
+        self._states[name] = seen.state, seen.causes
+        details = {}
+        if seen.findings:
+            first = seen.findings[0]
+            details = {"cause": ",".join(sorted(seen.causes)), "evidence": first.evidence, "advice": first.advice}
+        write = log.info if seen.state in (State.OK, State.DOWN) else log.warning
+        write(describe(seen), container=name, state=seen.state.value, **details)
+
+        incidents = list(self.incidents)
+        for found in seen.findings:
+            state = seen.state if found.cause is Cause.GPU_ACCESS_LOST else State.DEGRADED
+            same = [old for old in incidents if (old.container, old.cause, old.ended) == (name, found.cause, None)]
+            if same:
+                worst = min(state, same[0].state, key=_WORST_FIRST.index)
+                incidents[incidents.index(same[0])] = replace(same[0], state=worst)
+            else:
+                incidents.append(Incident(name, found.cause, state, found.summary, now))
+        self.incidents = tuple(incidents[-_MOST_INCIDENTS:])
+
+    def _end_incidents(self, snapshot: Snapshot, settling: set[str]) -> None:
+        active = {(seen.container.name, cause) for seen in snapshot.assessments for cause in seen.causes}
+        self.incidents = tuple(
+            old
+            if old.ended or old.container in settling or (old.container, old.cause) in active
+            else replace(old, ended=snapshot.at)
+            for old in self.incidents
+        )
+
+    def _note_problem(self, name: str, source: str, problem: str | None, words: str) -> None:
+        """The first problem of an outage is logged, since its wording may change at every try."""
+        context = {"container": name, "source": source} if name else {"source": source}
+        if problem and (name, source) not in self._problems:
+            self._problems[name, source] = problem
+            log.warning(words, **context, problem=problem)
+        elif not problem and self._problems.pop((name, source), None) and source != "containers":
+            log.info("The source is back.", **context)

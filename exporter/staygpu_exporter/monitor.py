@@ -1,0 +1,111 @@
+"""The loop's body. It takes events from the feeds, owns all state, and publishes a Snapshot."""
+
+import time
+from collections import Counter
+from collections.abc import Set
+from dataclasses import dataclass, replace
+
+from staygpu_exporter.assessment import Assessment
+from staygpu_exporter.chronicle import Chronicle
+from staygpu_exporter.cursors import Cursors
+from staygpu_exporter.events import HOST, Event, HostRead, Listed, Reconfigured, RunEvent
+from staygpu_exporter.snapshot import Snapshot
+from staygpu_exporter.sources.feeds import Feeds
+from staygpu_exporter.tracker import Job, Tracker, Watching
+from staygpu_exporter.vocabulary import State
+
+_MOST_XIDS = 256
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the monitor's user needs beyond the routine, by container name."""
+
+    probes: Set[str] = frozenset()
+    samples: Set[str] = frozenset()
+    close_watch: bool = False  # a container is about to stop or start
+
+
+class Monitor:
+    def __init__(self, feeds: Feeds, cursors: Cursors, watching: Watching) -> None:
+        self._feeds, self._cursors, self._watching = feeds, cursors, watching
+        self._trackers: dict[str, Tracker] = {}
+        self._chronicle = Chronicle()
+        self._listed: Listed | None = None
+        self._host: HostRead | None = None
+        self._xids: Counter[tuple[str, int]] = Counter()
+
+    def step(self, wanted: Wanted) -> Snapshot:
+        """Waits up to a second for events."""
+        self._feeds.watch_closely(wanted.close_watch)
+        self._start_jobs(wanted, time.time())
+        for event in self._feeds.take(timeout=0.25 if wanted.probes or wanted.close_watch else 1.0):
+            self._apply(event, time.time())
+        now = time.time()
+        self._start_jobs(replace(wanted, probes=frozenset()), now)
+        snapshot = self._look(now)
+        # Saved before anything is published: a kill in between loses a count, and never doubles one.
+        self._cursors.save({name: tracker.counted for name, tracker in self._trackers.items()})
+        return snapshot
+
+    def _apply(self, event: Event, now: float) -> None:
+        match event:
+            case Listed():
+                self._list(event, now)
+            case HostRead():
+                self._host = event
+                self._xids += Counter(xid for xid in event.xids if xid in self._xids or len(self._xids) < _MOST_XIDS)
+                for tracker in self._trackers.values():
+                    tracker.note_host(event, now)
+            case Reconfigured() if event.name in self._trackers:
+                self._trackers[event.name].note_reconfigured(now)
+            case RunEvent() if event.name in self._trackers:
+                tracker = self._trackers[event.name]
+                changed_at = tracker.evidence.models_changed_at
+                tracker.apply(event, now)
+                if tracker.evidence.models_changed_at != changed_at:
+                    self._feeds.read_host_soon()
+
+    def _list(self, listed: Listed, now: float) -> None:
+        if listed.problem:
+            self._listed = replace(listed, names=self._listed.names if self._listed else {})
+            return
+        self._listed, before, self._trackers = listed, self._trackers, {}
+        for container in listed.watched:
+            name = container.name
+            self._trackers[name] = before.get(name) or Tracker(container, self._watching, self._cursors.get(name), now)
+            self._trackers[name].list(container, now)
+        self._feeds.follow([(tracker.container, tracker.counted.cursor) for tracker in self._trackers.values()])
+
+    def _start_jobs(self, wanted: Wanted, now: float) -> None:
+        if not self._listed or self._listed.problem:
+            return
+        for name, tracker in self._trackers.items():
+            jobs = tracker.take_jobs(now, probe_now=name in wanted.probes, sample=name in wanted.samples)
+            if Job.PROBE in jobs:
+                self._feeds.probe(tracker.container, tracker.evidence.suspicions)
+            if Job.POLL in jobs:
+                self._feeds.poll(tracker.container)
+            if Job.SAMPLE in jobs:
+                self._feeds.sample(tracker.container)
+
+    def _look(self, now: float) -> Snapshot:
+        listed, host = self._listed or Listed(), self._host or HostRead()
+        holders: Counter[tuple[str, str]] = Counter()
+        totals: Counter[str] = Counter()
+        for (container_id, gpu), size in host.holders.items():
+            name = HOST if container_id == HOST else listed.names.get(container_id, container_id[:12])
+            holders[name, gpu] += size
+            totals[name] += size
+
+        assessments, settling = [], set()
+        for name, tracker in self._trackers.items():
+            seen = None if listed.problem else tracker.assess(host, totals, now)
+            if seen is None:
+                settling.add(name)
+                seen = Assessment(tracker.container, State.UNKNOWN)
+            assessments.append(replace(seen, listed_at=0 if listed.problem else listed.at))
+        counts = {name: tracker.counts for name, tracker in self._trackers.items() if tracker.ready}
+        snapshot = Snapshot(now, self._listed, self._host, holders, self._xids.copy(), tuple(assessments), counts)
+        self._chronicle.note(snapshot, settling)
+        return replace(snapshot, incidents=self._chronicle.incidents)

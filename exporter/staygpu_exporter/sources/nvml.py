@@ -1,0 +1,101 @@
+"""Asks the NVML child, with a deadline, and replaces it when it hangs or fails."""
+
+import json
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from staygpu_exporter.events import Gpu, HostRead
+from staygpu_exporter.vocabulary import Cause
+
+_FIRST_DEADLINE = 15.0  # without persistence mode, the driver sets each card up first
+_DEADLINE = 4.0
+_LONGEST_PAUSE = 15.0
+_LIBRARY_NOT_FOUND = 12
+_ERRORS = {
+    9: ("the NVIDIA driver is not loaded on the host", Cause.DRIVER_FAULT),
+    _LIBRARY_NOT_FOUND: (
+        "libnvidia-ml.so.1 was not found. Install the NVIDIA driver or, in a container, give staygpu the GPUs "
+        "with the `utility` capability",
+        None,
+    ),
+    15: ("the GPU has fallen off the bus; reboot the host", Cause.DRIVER_FAULT),
+    16: ("the GPU needs a reset; reboot the host", Cause.DRIVER_FAULT),
+    18: ("the driver's library and its kernel module differ; reboot the host", Cause.DRIVER_MISMATCH),
+}
+_OWN_LOSS = "staygpu's own container has lost access to the GPU; restarting it cures that"
+
+
+@dataclass(frozen=True)
+class Reading:
+    host: HostRead
+    processes: Mapping[str, Mapping[int, int | None] | None] = field(default_factory=dict)  # bytes by GPU and pid
+
+
+class Nvml:
+    """Use one from a single thread that lasts: the kernel ends the child with the thread that started it."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._abandoned: subprocess.Popen[bytes] | None = None
+        self._failure = Reading(HostRead())
+        self._pause, self._retry_at = 0.0, 0.0
+
+    def read(self) -> Reading:
+        stuck = self._abandoned is not None and self._abandoned.poll() is None
+        if not self._child and (stuck or time.monotonic() < self._retry_at):
+            return self._failure
+        try:
+            answer = self._ask()
+        except TimeoutError:
+            return self._fail(HostRead(problem="NVML does not answer, so the driver may be stuck", hung=True))
+        except (OSError, ValueError):
+            return self._fail(HostRead(problem="the process that reads NVML ended"))
+
+        gpus, error, own_loss = tuple(Gpu(**gpu) for gpu in answer["gpus"]), answer["error"], answer["own_access_lost"]
+        host = HostRead(gpus=gpus, xids=tuple((uuid, xid) for uuid, xid in answer["xids"]), own_access_lost=own_loss)
+        if gpus:
+            self._pause = 0
+            held = answer["processes"].items()
+            return Reading(host, {gpu: by and {int(pid): size for pid, size in by.items()} for gpu, by in held})
+        problem, fault = _ERRORS.get(error, (f"NVML gave error {error}" if error else "NVML lists no GPU", None))
+        host = replace(host, problem=_OWN_LOSS if own_loss else problem, driver_fault=None if own_loss else fault)
+        # A process that has mapped the library keeps that copy, and the driver's module with it.
+        return Reading(host) if error == _LIBRARY_NOT_FOUND else self._fail(host)
+
+    def _ask(self) -> Any:
+        deadline = _DEADLINE if self._child else _FIRST_DEADLINE
+        self._child = child = self._child or subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("nvml_child.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        assert child.stdin
+        assert child.stdout
+        child.stdin.write(b"\n")
+        child.stdin.flush()
+        if not select.select([child.stdout], [], [], deadline)[0]:
+            raise TimeoutError
+        return json.loads(child.stdout.readline())
+
+    def _fail(self, host: HostRead) -> Reading:
+        self.close()
+        self._pause = min(self._pause * 2 or 1, _LONGEST_PAUSE)
+        self._failure, self._retry_at = Reading(replace(host, xids=())), time.monotonic() + self._pause
+        return Reading(host)
+
+    def close(self) -> None:
+        """A child inside the driver may not die. It is then left, and no other is started beside it."""
+        child, self._child = self._child, None
+        if child:
+            child.kill()
+            self._abandoned = child
+            with suppress(OSError, ValueError, subprocess.TimeoutExpired):
+                child.communicate(timeout=1)
