@@ -1,0 +1,51 @@
+"""One try at getting a container's GPU back. The values of the enums are stored, and shown in /status."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from staygpu_exporter.engines.engine import Reload
+from staygpu_exporter.events import RunId
+from staygpu_exporter.vocabulary import State
+
+
+class Phase(StrEnum):
+    RESTARTING = "restarting"  # written before the request, so the runtime may or may not have it
+    REQUESTED = "requested"  # the runtime has answered
+    STARTING = "starting"  # it stopped, and did not start again
+    VERIFYING = "verifying"
+    RELOADING = "reloading"
+
+
+class Outcome(StrEnum):
+    SUCCESS = "success"
+    FAILURE = "failure"
+    CANCELLED = "cancelled"  # someone else got there first, or the request was never sent
+    REFUSED = "refused"  # the runtime will not restart this run
+
+
+@dataclass(frozen=True)
+class Attempt:
+    run: RunId  # the one that lost the GPU
+    state: State
+    began: float
+    phase_at: float
+    phase: Phase = Phase.RESTARTING
+    models: tuple[Reload, ...] = ()
+    new_run: RunId | None = None
+    detail: str = ""  # the runtime's last error or, once it has ended, what came of it
+    outcome: Outcome | None = None
+    ended: float | None = None
+
+    @property
+    def restarted(self) -> bool:
+        return self.phase not in (Phase.RESTARTING, Phase.REQUESTED)
+
+    @property
+    def costs_budget(self) -> bool:
+        return self.restarted or self.outcome in (None, Outcome.FAILURE)
+
+    def enter(self, phase: Phase, now: float) -> "Attempt":
+        return replace(self, phase=phase, phase_at=now)
+
+    def end(self, outcome: Outcome, detail: str, now: float) -> "Attempt":
+        return replace(self, outcome=outcome, detail=detail, ended=now, models=())

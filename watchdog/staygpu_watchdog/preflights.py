@@ -1,0 +1,81 @@
+"""Asks whether a container that starts now would get the GPU, and keeps each answer for as long as it matters."""
+
+from collections.abc import Callable, Collection
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from staygpu_exporter.events import Container, ForbiddenError, HostRead, Listed, RunId, SourceError
+from staygpu_exporter.schedule import has_passed
+from staygpu_exporter.sources.nvml import Nvml
+from staygpu_watchdog.decision import Preflight
+from staygpu_watchdog.restarters import Restarter
+from staygpu_watchdog.worker import Worker
+
+_TIDY_GAP = 10
+
+
+def read_nvml_anew() -> HostRead:
+    """A session that is already open may go on answering after the driver has broken."""
+    with closing(Nvml()) as nvml:
+        return nvml.read().host
+
+
+def judge_by_nvml(host: HostRead) -> Preflight:
+    if host.hung or host.driver_fault:
+        return Preflight(False, host.problem or "")
+    if host.gpus:
+        return Preflight(True, "NVML finds the driver in order")
+    return Preflight(None, f"nothing could tell ({host.problem})")
+
+
+class Preflights:
+    def __init__(
+        self, restarter: Restarter, worker: Worker, method: str, read_nvml: Callable[[], HostRead] = read_nvml_anew
+    ) -> None:
+        self._restarter, self._worker, self._method, self._read_nvml = restarter, worker, method, read_nvml
+        self._latest: dict[RunId, Preflight] = {}
+        self._running = 0
+        self._tidied_at: float | None = None
+        self.mended: set[RunId] = set()  # whose preflight went from fail to pass
+
+    def latest(self, container: Container) -> Preflight | None:
+        return self._latest.get(container.run)
+
+    def start(self, container: Container, host: HostRead | None, *, had_nodes: bool) -> None:
+        job = f"preflight {container.name}"
+        if not self._worker.is_running(job):
+            self._running += 1
+            self._worker.start(
+                job, partial(self._check, container, host, had_nodes), partial(self._note, container.run)
+            )
+
+    def keep_only(self, runs: Collection[RunId]) -> None:
+        self._latest = {run: preflight for run, preflight in self._latest.items() if run in runs}
+        self.mended.intersection_update(runs)
+
+    def tidy(self, listed: Listed, now: float) -> None:
+        """A sidecar that was killed, or lost Docker, may have left its trial container behind."""
+        if not self._running and has_passed(_TIDY_GAP, self._tidied_at, now):
+            self._tidied_at = now
+            if leftovers := [name for name in listed.names.values() if self._restarter.is_trial(name)]:
+                self._worker.start("tidy", partial(self._restarter.remove_trials, leftovers), lambda _error, _now: None)
+
+    def _check(self, container: Container, host: HostRead | None, had_nodes: bool) -> Preflight:
+        if self._method != "nvml":
+            try:
+                trial = self._restarter.try_starting(container, had_nodes=had_nodes)
+            except ForbiddenError as error:
+                trial = Preflight(None, str(error))
+            if trial.passed is not None:
+                return trial
+            if self._method == "container":
+                return Preflight(False, f"{trial.detail}, and --preflight is `container`")
+        return judge_by_nvml(host if host and host.hung else self._read_nvml())
+
+    def _note(self, run: RunId, result: Preflight | SourceError, now: float) -> None:
+        self._running -= 1
+        preflight = Preflight(False, str(result), now) if isinstance(result, SourceError) else replace(result, at=now)
+        if preflight.passed and run in self._latest and self._latest[run].passed is False:
+            self.mended.add(run)
+        self._latest[run] = preflight

@@ -1,0 +1,140 @@
+"""Carries attempts out: writes each step to the journal, and hands the blocking ones to the worker."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import structlog
+
+from staygpu_exporter.assessment import Assessment
+from staygpu_exporter.engines import ENGINES
+from staygpu_exporter.engines.engine import Call, Engine, Reload
+from staygpu_exporter.events import ForbiddenError, SourceError
+from staygpu_exporter.schedule import has_passed
+from staygpu_exporter.snapshot import Snapshot
+from staygpu_exporter.sources.protocols import Connect
+from staygpu_exporter.text import plain
+from staygpu_watchdog import progress
+from staygpu_watchdog.attempt import Attempt, Outcome, Phase
+from staygpu_watchdog.decision import Preflight
+from staygpu_watchdog.journal import Journal
+from staygpu_watchdog.restarters import NotSentError, Restarter
+from staygpu_watchdog.worker import Worker
+
+_FIRST_START_PAUSE, _LONGEST_START_PAUSE = 2, 30
+
+log = structlog.get_logger()
+
+
+class Recovery:
+    def __init__(self, journal: Journal, restarter: Restarter, connect: Connect, worker: Worker) -> None:
+        self._journal, self._restarter, self._connect, self._worker = journal, restarter, connect, worker
+        self._looking_since: float | None = None
+        self._started_at: dict[str, float] = {}
+
+    def begin(self, seen: Assessment, preflight: Preflight, now: float) -> None:
+        container = seen.container
+        meant_for_the_gpu = (model for model in seen.models if not model.cpu_requested and not model.permanent)
+        models = tuple(Reload(model.name, model.reload_context, model.pinned) for model in meant_for_the_gpu)
+        attempt = Attempt(container.run, seen.state, now, now, models=models)
+        if self._journal.promise(container.name, self._journal.history(container.name).plus(attempt)):
+            drained = "yes" if seen.activity.quiet else "gave up waiting"
+            log.warning("Restarting it.", container=container.name, quiet=drained, preflight=preflight.detail)
+            work = partial(self._restarter.restart, container)
+            self._worker.start(_job(container.name), work, partial(self._requested, container.name, attempt))
+
+    def advance(self, snapshot: Snapshot, *, paused: bool) -> None:
+        now = snapshot.at
+        looking = snapshot.listed is not None and not snapshot.listed.problem
+        self._looking_since = min(self._looking_since or now, now) if looking else None
+        assessments = {seen.container.name: seen for seen in snapshot.assessments}
+        for name, history in list(self._journal.histories.items()):
+            if (attempt := history.open) and not self._worker.is_running(_job(name)):
+                attempt = self._as_the_runtime_has_it(attempt, paused=paused)
+                seen = assessments.get(name)
+                if self._looking_since:
+                    attempt = progress.advance(attempt, seen, paused=paused, looking_since=self._looking_since, now=now)
+                self._record(name, attempt)
+                if seen and looking and not attempt.outcome:
+                    self._work_on(attempt, seen, now)
+        pending = (history.open for history in self._journal.histories.values())
+        if paused or not any(attempt and not attempt.restarted for attempt in pending):
+            self._restarter.withdraw()
+
+    def _as_the_runtime_has_it(self, attempt: Attempt, *, paused: bool) -> Attempt:
+        """A request that waits for the runtime is taken back by a pause, and is known to have been sent."""
+        if attempt.restarted or not self._restarter.is_waiting(attempt.run):
+            return attempt
+        return replace(attempt, phase=Phase.RESTARTING if paused else Phase.REQUESTED)
+
+    def _work_on(self, attempt: Attempt, seen: Assessment, now: float) -> None:
+        container, name = seen.container, seen.container.name
+        if attempt.phase is Phase.STARTING and container.stopped_at is not None:
+            pause = min(max((now - attempt.phase_at) / 2, _FIRST_START_PAUSE), _LONGEST_START_PAUSE)
+            if has_passed(pause, self._started_at.get(name), now):
+                self._started_at[name] = now
+                work = partial(self._restarter.start, container)
+                self._worker.start(_job(name), work, partial(self._started, name, attempt))
+        elif attempt.phase is Phase.RELOADING and container.engine:
+            # A client that came first has chosen the model's options itself.
+            loaded = {model.name for model in seen.models}
+            models = [model for model in attempt.models if model.pinned or model.name not in loaded]
+            reload = partial(_reload, ENGINES[container.engine], self._connect(container), models)
+            self._worker.start(_job(name), reload, partial(self._reloaded, name, attempt))
+
+    def _requested(self, name: str, attempt: Attempt, error: SourceError | None, now: float) -> None:
+        if isinstance(error, NotSentError):
+            attempt = attempt.end(Outcome.CANCELLED, f"No restart was sent: {error}.", now)
+        elif isinstance(error, ForbiddenError):
+            attempt = attempt.end(Outcome.REFUSED, f"The restart was refused: {error}.", now)
+        else:
+            attempt = replace(
+                attempt.enter(Phase.REQUESTED, now), detail=f"The restart failed: {error}." if error else ""
+            )
+        self._record(name, attempt)
+
+    def _started(self, name: str, attempt: Attempt, error: SourceError | None, _now: float) -> None:
+        if error:
+            self._record(name, replace(attempt, detail=f"The start failed: {error}."))
+
+    def _reloaded(self, name: str, attempt: Attempt, report: str | SourceError, now: float) -> None:
+        self._record(name, attempt.end(Outcome.SUCCESS, plain(f"It has the GPU again. {report}", 500), now))
+
+    def _record(self, name: str, attempt: Attempt) -> None:
+        history = self._journal.history(name)
+        before = history.open
+        if before is None or attempt == before:
+            return
+        self._journal.record(name, history.plus(attempt))
+        if attempt.outcome:
+            write = log.info if attempt.outcome in (Outcome.SUCCESS, Outcome.CANCELLED) else log.error
+            write(
+                attempt.detail,
+                container=name,
+                outcome=attempt.outcome.value,
+                seconds=round((attempt.ended or 0) - attempt.began, 1),
+            )
+        elif attempt.phase is not before.phase and attempt.restarted:
+            log.info(progress.describe(attempt), container=name, phase=attempt.phase.value)
+
+
+def _job(name: str) -> str:
+    return f"recover {name}"
+
+
+def _reload(engine: Engine, call: Call, models: Sequence[Reload]) -> str:
+    deadline, said = time.monotonic() + progress.RELOAD_WITHIN, []
+    for model in models:
+        errors = []
+        for path, body in engine.load_requests(model):
+            try:
+                call(path, body, max(deadline - time.monotonic(), 0.1))
+            except SourceError as error:
+                errors.append(error)
+            else:
+                said.append(f"Reloaded {model.name}.")
+                break
+        else:
+            said += [f"Could not reload {model.name}: {error}." for error in errors[:1]]
+    return " ".join(said)

@@ -1,0 +1,21 @@
+"""What the watchdog publishes after each step. Nothing in it changes afterwards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from staygpu_exporter.monitor import Wanted
+from staygpu_watchdog.decision import Decision, Pause
+from staygpu_watchdog.history import History
+
+
+@dataclass(frozen=True)
+class Report:
+    mode: str = "restart"
+    decisions: Mapping[str, Decision] = field(default_factory=dict)
+    histories: Mapping[str, History] = field(default_factory=dict)
+    pause: Pause = field(default_factory=Pause)
+    journal_problem: str | None = None
+    journal_notice: str | None = None
+    own: Decision | None = None  # about the sidecar itself, while it lacks the GPU
+    wanted: Wanted = field(default_factory=Wanted)
+    must_exit: bool = False

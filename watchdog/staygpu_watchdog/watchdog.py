@@ -1,0 +1,144 @@
+"""The loop's second half. It puts each Snapshot to the policy, and sets going what the policy asks for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import structlog
+
+from staygpu_exporter.assessment import Assessment
+from staygpu_exporter.events import RunId
+from staygpu_exporter.monitor import Wanted
+from staygpu_exporter.probe import NO_NODES
+from staygpu_exporter.snapshot import Snapshot
+from staygpu_exporter.vocabulary import LOST_STATES, State
+from staygpu_watchdog import progress
+from staygpu_watchdog.attempt import Phase
+from staygpu_watchdog.decision import Decision, Limits, Pause, Reason, Situation, Step
+from staygpu_watchdog.healing import decide_own
+from staygpu_watchdog.journal import Journal
+from staygpu_watchdog.policy import decide
+from staygpu_watchdog.preflights import Preflights
+from staygpu_watchdog.recovery import Recovery
+from staygpu_watchdog.report import Report
+from staygpu_watchdog.worker import Worker
+
+_WHILE_DRAINING = (None, Reason.BUSY, Reason.QUEUED)
+
+log = structlog.get_logger()
+
+
+class Watchdog:
+    def __init__(
+        self,
+        limits: Limits,
+        journal: Journal,
+        read_pause: Callable[[], Pause],
+        worker: Worker,
+        preflights: Preflights,
+        recovery: Recovery,
+    ) -> None:
+        self._limits, self._journal, self._read_pause = limits, journal, read_pause
+        self._worker, self._preflights, self._recovery = worker, preflights, recovery
+        self._draining_since: dict[tuple[RunId, State], float] = {}
+        self._last = Report()
+
+    def step(self, snapshot: Snapshot) -> Report:
+        now, pause, journal = snapshot.at, self._read_pause(), self._journal
+        journal.keep_up(now)
+        self._worker.collect(now)
+        self._recovery.advance(snapshot, paused=pause.holds(now))
+        decisions = self._decide_all(snapshot, pause)
+        own = self._decide_own(snapshot, decisions, pause)
+        report = Report(
+            mode=self._limits.mode,
+            decisions=decisions,
+            histories=journal.histories,
+            pause=pause,
+            journal_problem=journal.problem,
+            journal_notice=journal.notice,
+            own=own,
+            wanted=self._wanted(decisions, now),
+            must_exit=own is not None and Step.RESTART in own.steps and journal.promise_own_restart(now),
+        )
+        self._forget_and_tidy(snapshot)
+        _log_changes(self._last, report)
+        self._last = report
+        return report
+
+    def _decide_all(self, snapshot: Snapshot, pause: Pause) -> dict[str, Decision]:
+        now, journal, decisions = snapshot.at, self._journal, {}
+        turn = next(
+            (name for name, h in journal.histories.items() if h.open and progress.holds_turn(h.open, now)), None
+        )
+        draining_before, self._draining_since = self._draining_since, {}
+        for seen in sorted(snapshot.assessments, key=lambda seen: seen.state is not State.FALLBACK):
+            name, drain = seen.container.name, (seen.container.run, seen.state)
+            self._forgive(seen, now)
+            since = min(draining_before.get(drain, now), now)
+            preflight = self._preflights.latest(seen.container)
+            situation = Situation(journal.history(name), pause, journal.problem, preflight, now - since, turn)
+            decisions[name] = decision = decide(seen, situation, self._limits, now)
+            if decision.takes_turn:
+                turn = name
+            if seen.state in LOST_STATES and decision.held in _WHILE_DRAINING:
+                self._draining_since[drain] = since
+            if Step.PREFLIGHT in decision.steps:
+                had_nodes = seen.probe is None or seen.probe.detail != NO_NODES
+                self._preflights.start(seen.container, snapshot.host, had_nodes=had_nodes)
+            if Step.RESTART in decision.steps and preflight:
+                self._recovery.begin(seen, preflight, now)
+        return decisions
+
+    def _forgive(self, seen: Assessment, now: float) -> None:
+        history, run = self._journal.history(seen.container.name), seen.container.run
+        if history.failures_in_a_row() and not history.open and (seen.has_gpu or run in self._preflights.mended):
+            self._journal.record(seen.container.name, replace(history, forgiven_at=now))
+        self._preflights.mended.discard(run)
+
+    def _decide_own(self, snapshot: Snapshot, decisions: Mapping[str, Decision], pause: Pause) -> Decision | None:
+        listed, host = snapshot.listed, snapshot.host
+        if not (host and host.own_access_lost and listed and not listed.problem):
+            return None
+        decision = decide_own(
+            comes_back=listed.own is not None,
+            others=list(decisions.values()),
+            histories=self._journal.histories,
+            own_restarts=self._journal.own_restarts,
+            preflight=self._preflights.latest(listed.own) if listed.own else None,
+            pause=pause,
+            limits=self._limits,
+            now=snapshot.at,
+        )
+        if listed.own and Step.PREFLIGHT in decision.steps:
+            self._preflights.start(listed.own, host, had_nodes=True)
+        return decision
+
+    def _wanted(self, decisions: Mapping[str, Decision], now: float) -> Wanted:
+        attempts = (history.open for history in self._journal.histories.values())
+        return Wanted(
+            probes={name for name, decision in decisions.items() if Step.PROBE in decision.steps},
+            samples={name for name, decision in decisions.items() if Step.SAMPLE in decision.steps},
+            close_watch=any(a and a.phase is not Phase.RELOADING and progress.holds_turn(a, now) for a in attempts),
+        )
+
+    def _forget_and_tidy(self, snapshot: Snapshot) -> None:
+        if (listed := snapshot.listed) and not listed.problem:
+            lost = [seen.container.run for seen in snapshot.assessments if seen.state in LOST_STATES]
+            self._preflights.keep_only([*lost, *([listed.own.run] if listed.own else [])])
+            if "restart" in (self._limits.mode, *(container.mode for container in listed.watched)):
+                self._preflights.tidy(listed, snapshot.at)
+
+
+def _log_changes(before: Report, after: Report) -> None:
+    for name, decision in after.decisions.items():
+        if decision.held and (name not in before.decisions or before.decisions[name].held is not decision.held):
+            write = log.info if decision.held in _WHILE_DRAINING else log.warning
+            write(decision.why, container=name, held=decision.held.value)
+    if after.own and after.own.held and (not before.own or before.own.held is not after.own.held):
+        log.warning(f"staygpu has lost the GPU itself. {after.own.why}", held=after.own.held.value)
+    if after.own and after.must_exit:
+        log.warning(f"staygpu has lost the GPU itself. {after.own.why}")
+    if after.pause != before.pause and (after.pause.until or before.pause.until):
+        log.info(
+            after.pause.problem or ("Restarts are paused." if after.pause.until else "Restarts are allowed again.")
+        )
