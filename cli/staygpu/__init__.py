@@ -1,1 +1,3 @@
 """The `staygpu` command: settings, wiring and HTTP."""
+
+VERSION = "0.1.0"

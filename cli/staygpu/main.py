@@ -5,6 +5,8 @@ from importlib import import_module
 
 import click
 
+from staygpu import VERSION
+
 _COMMANDS = ("run", "demo", "diagnose", "status", "doctor", "pause", "resume")
 
 
@@ -17,7 +19,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="staygpu", prog_name="staygpu")
+@click.version_option(VERSION, prog_name="staygpu")
 def cli() -> None:
     """See when an inference server's container loses its GPU, and get the GPU back."""
 

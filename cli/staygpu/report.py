@@ -115,7 +115,9 @@ class TextReport:
         if not self._placements:
             return "The server found its GPU. The log shows no finished model load."
         partial = " A model that is partly on the CPU is slower; a smaller model or context may fit whole."
-        return "Each model went to the GPU, or to the CPU by request." + (partial if self._placements[Placement.PARTIAL] else "")
+        return "Each model went to the GPU, or to the CPU by request." + (
+            partial if self._placements[Placement.PARTIAL] else ""
+        )
 
     def _loads(self) -> Iterator[str]:
         if not self._rows:

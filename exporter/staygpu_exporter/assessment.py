@@ -83,7 +83,7 @@ def _loss(evidence: Evidence) -> Finding:
     found = evidence.story.run.loss or finding(Cause.GPU_ACCESS_LOST)
     if evidence.denied and evidence.probe and evidence.probe.access is Access.DENIED:
         found = replace(found, evidence=evidence.probe.detail)
-    first_aid = f"Restarting the container cures it. {evidence.container.permanent_fix or ''}"
+    first_aid = f"Restarting the container cures it. {evidence.container.exposure.permanent_fix or ''}"
     return replace(found, advice=first_aid.strip())
 
 

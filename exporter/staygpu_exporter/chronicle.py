@@ -103,5 +103,6 @@ class Chronicle:
         if problem and (name, source) not in self._problems:
             self._problems[name, source] = problem
             log.warning(words, **context, problem=problem)
-        elif not problem and self._problems.pop((name, source), None) and source != "containers":
-            log.info("The source is back.", **context)
+        elif not problem and (name, source) in self._problems:
+            del self._problems[name, source]
+            log.info("Found what to watch." if source == "containers" else "The source is back.", **context)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from staygpu_exporter.arguments import RunnerArguments
+from staygpu_exporter.exposure import Exposure
 from staygpu_exporter.logs.cursor import Cursor
 from staygpu_exporter.logs.facts import Record
 from staygpu_exporter.vocabulary import Cause
@@ -49,7 +50,7 @@ class Container:
     mode: str | None = None  # from its label
     unrestartable: str | None = None  # the reason
     stops_within: float = 25.0  # seconds from asking for a restart to the end of the run
-    permanent_fix: str | None = None  # None where it is not exposed to the loss
+    exposure: Exposure = field(default_factory=Exposure)
 
 
 class Access(StrEnum):

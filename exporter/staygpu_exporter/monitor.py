@@ -61,10 +61,13 @@ class Monitor:
                 self._trackers[event.name].note_reconfigured(now)
             case RunEvent() if event.name in self._trackers:
                 tracker = self._trackers[event.name]
-                changed_at = tracker.evidence.models_changed_at
+                changed_at, denied = tracker.evidence.models_changed_at, tracker.evidence.denied
                 tracker.apply(event, now)
                 if tracker.evidence.models_changed_at != changed_at:
                     self._feeds.read_host_soon()
+                if tracker.evidence.denied and not denied:  # one reload cuts off every container
+                    for other in set(self._trackers.values()) - {tracker}:
+                        other.note_reconfigured(now)
 
     def _list(self, listed: Listed, now: float) -> None:
         if listed.problem:
@@ -74,7 +77,7 @@ class Monitor:
         for container in listed.watched:
             name = container.name
             self._trackers[name] = before.get(name) or Tracker(container, self._watching, self._cursors.get(name), now)
-            self._trackers[name].list(container, now)
+            self._trackers[name].note_listed(container, now)
         self._feeds.follow([(tracker.container, tracker.counted.cursor) for tracker in self._trackers.values()])
 
     def _start_jobs(self, wanted: Wanted, now: float) -> None:

@@ -55,7 +55,7 @@ class Tracker:
     def container(self) -> Container:
         return self.evidence.container
 
-    def list(self, container: Container, now: float) -> None:
+    def note_listed(self, container: Container, now: float) -> None:
         if container.run == self.container.run:
             self.evidence.container = container
         else:

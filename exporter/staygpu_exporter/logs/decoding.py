@@ -67,7 +67,7 @@ def _decompressor(head: bytes, chunks: Iterator[bytes]) -> io.BufferedIOBase | N
         raise UnreadableError(f"it is a {archive} archive, so unpack it first")
     for magic, opener in ((b"\x1f\x8b", gzip.open), (b"BZh", bz2.open), (b"\xfd7zXZ\0", lzma.open)):
         if head.startswith(magic):
-            return opener(_Chunks(chunks))
+            return opener(io.BufferedReader(_Chunks(chunks)))
     return None
 
 

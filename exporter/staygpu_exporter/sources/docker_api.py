@@ -15,6 +15,7 @@ from urllib.parse import quote
 import docker
 import requests
 import urllib3
+from docker.utils import kwargs_from_env
 
 from staygpu_exporter.events import ForbiddenError, NotFoundError, SourceError
 from staygpu_exporter.sources.docker_stream import Chunks, Frames
@@ -24,7 +25,13 @@ _TIMEOUT = 10.0
 _SILENCE = 300.0  # a stream has no heartbeat, so one that is silent for this long is opened again
 _BATCH_BYTES = 2**18
 _BATCH_SECONDS = 0.1
-_FAILURES = (OSError, ValueError, docker.errors.DockerException, urllib3.exceptions.HTTPError, http.client.HTTPException)
+_FAILURES = (
+    OSError,
+    ValueError,
+    docker.errors.DockerException,
+    urllib3.exceptions.HTTPError,
+    http.client.HTTPException,
+)
 
 
 def container_path(name: str, call: str = "") -> str:
@@ -107,7 +114,7 @@ class DockerApi:
 
 
 def _client(version: str) -> docker.APIClient:
-    client = docker.APIClient(version=version, **docker.utils.kwargs_from_env())
+    client = docker.APIClient(version=version, **kwargs_from_env())
     client.trust_env = False  # HTTP_PROXY is not meant for a socket proxy
     client.headers["Connection"] = "close"  # docker-py would keep an idle connection for each URL
     return client

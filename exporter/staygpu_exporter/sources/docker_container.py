@@ -7,7 +7,7 @@ from typing import Any
 from staygpu_exporter.engines import ENGINES, engine_of_command, engine_of_image
 from staygpu_exporter.engines.engine import Engine
 from staygpu_exporter.events import Container, RunId
-from staygpu_exporter.exposure import Grant, docker_fix
+from staygpu_exporter.exposure import Grant, docker_exposure
 from staygpu_exporter.text import NANOSECONDS, stamp_ns
 
 Details = Mapping[str, Any]
@@ -99,7 +99,7 @@ def read_container(details: Details, network_owner: Details, around: Surrounding
         mode=labels_of(details).get("staygpu.mode"),
         unrestartable=why_unrestartable(details),
         stops_within=max(details["Config"].get("StopTimeout") or 0, 10) + 15,
-        permanent_fix=docker_fix(grant, around.cgroup_driver),
+        exposure=docker_exposure(grant, around.cgroup_driver),
     )
 
 

@@ -50,7 +50,7 @@ class DockerRuntime:
         self._cgroup_driver: str | None = None
         self._signalled: dict[str, float] = {}  # when someone last told each container to stop
 
-    def list(self) -> Listed:
+    def containers(self) -> Listed:
         try:
             summaries = self._api.call("GET", "/containers/json", {"all": 1})
         except ForbiddenError:
@@ -65,12 +65,15 @@ class DockerRuntime:
         around = self._surroundings(own)
         watched = tuple(self._read(details, around) for details in chosen)
         names |= {container.id: container.name for container in watched}
-        comes_back = own and own["HostConfig"]["RestartPolicy"]["Name"] not in ("", "no") and "staygpu" in command_of(own)
+        comes_back = (
+            own and own["HostConfig"]["RestartPolicy"]["Name"] not in ("", "no") and "staygpu" in command_of(own)
+        )
         return Listed(0, watched, names, read_container(own, own, around) if own and comes_back else None, missing)
 
     def _named(self, summaries: Sequence[Details], own: Details | None) -> tuple[Sequence[Details], str | None]:
         project = labels_of(own).get(_PROJECT) if own else None
-        chosen, missing = {}, []
+        chosen: dict[str, Details] = {}
+        missing = []
         for wanted in self._wanted:
             service = {_PROJECT: project, _SERVICE: wanted}.items()
             replicas = [_name(s) for s in summaries if project and service <= (s.get("Labels") or {}).items()]

@@ -111,7 +111,7 @@ class Feeds:
         self._list_now.clear()
         at = time.time()
         try:
-            listed = replace(self._runtime.list(), at=at)
+            listed = replace(self._runtime.containers(), at=at)
         except SourceError as error:
             listed = Listed(at=at, problem=str(error))
         self._events.put(listed)

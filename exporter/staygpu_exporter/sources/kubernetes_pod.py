@@ -6,7 +6,7 @@ from typing import Any
 
 from staygpu_exporter.engines import ENGINES, engine_of_command, engine_of_image
 from staygpu_exporter.events import Container, Listed, RunId
-from staygpu_exporter.exposure import KUBERNETES_FIX
+from staygpu_exporter.exposure import KUBERNETES
 from staygpu_exporter.text import plain, stamp_seconds
 
 Object = Mapping[str, Any]
@@ -24,7 +24,11 @@ def read_pod(pod: Object, wanted: Sequence[str], api_urls: Mapping[str, str], ma
         unknown = ", ".join(plain(name) for name in wanted if name not in containers)
         missing = f"this pod has no container named {unknown}; check --container" if unknown else None
     else:
-        names = [spec["name"] for spec in pod["spec"]["containers"] if labels.get("staygpu.watch") != "false" and _serves(spec)]
+        names = [
+            spec["name"]
+            for spec in pod["spec"]["containers"]
+            if labels.get("staygpu.watch") != "false" and _serves(spec)
+        ]
         missing = None if names else "no container of this pod serves from a known image; name one with --container"
     own = next((containers[spec["name"]] for spec in specs if _is_staygpu(spec)), None)
     ids = {container.id: name for name, container in containers.items() if container.id}
@@ -58,7 +62,9 @@ def _read(pod: Object, spec: Object, status: Object, api_urls: Mapping[str, str]
     container_id = (status.get("containerID") or ended.get("containerID") or "").rpartition("/")[2]
     resources = spec.get("resources", {})
     asks = any(key.startswith("nvidia.com/") for key in resources.get("limits", {})) or bool(resources.get("claims"))
-    by_class = "nvidia" in pod["spec"].get("runtimeClassName", "") and environment.get("NVIDIA_VISIBLE_DEVICES") != "void"
+    by_class = (
+        "nvidia" in pod["spec"].get("runtimeClassName", "") and environment.get("NVIDIA_VISIBLE_DEVICES") != "void"
+    )
     cpu_only = environment.get("CUDA_VISIBLE_DEVICES") == "-1" or bool(engine and engine.cpu_only(command, environment))
     probe = spec.get("livenessProbe", {})
     noticed_within = probe.get("periodSeconds", 10) * (probe.get("failureThreshold", 3) + 1)
@@ -79,7 +85,7 @@ def _read(pod: Object, spec: Object, status: Object, api_urls: Mapping[str, str]
         + noticed_within
         + pod["spec"].get("terminationGracePeriodSeconds", 30)
         + 15,
-        permanent_fix=KUBERNETES_FIX,
+        exposure=KUBERNETES,
     )
 
 

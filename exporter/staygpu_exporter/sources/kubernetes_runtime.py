@@ -28,7 +28,7 @@ class KubernetesRuntime:
         self._pod = os.environ.get("POD_NAME") or socket.gethostname()
         self._client: lightkube.Client | None = None
 
-    def list(self) -> Listed:
+    def containers(self) -> Listed:
         with self._calling("`get` on pods") as client:
             pod = client.get(Pod, self._pod).to_dict()
         return read_pod(pod, self._wanted, self._api_urls, self._marker)
@@ -38,7 +38,7 @@ class KubernetesRuntime:
         return iter(())
 
     def is_current(self, container: Container) -> bool:
-        return any(other.run == container.run and other.running for other in self.list().watched)
+        return any(other.run == container.run and other.running for other in self.containers().watched)
 
     def log(self, container: Container, since: int, *, follow: bool) -> Iterator[bytes]:
         seconds = max(math.ceil(time.time() - since / NANOSECONDS), 0) + int(_TIMEOUT) if since else None

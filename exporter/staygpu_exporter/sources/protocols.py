@@ -8,7 +8,7 @@ from staygpu_exporter.events import Container, Event, HostRead, Listed, Usage
 
 
 class Runtime(Protocol):
-    def list(self) -> Listed:
+    def containers(self) -> Listed:
         """The containers to watch."""
 
     def changes(self) -> Iterator[Event]:

@@ -1,0 +1,28 @@
+import tempfile
+import threading
+from pathlib import Path
+
+import click
+
+from staygpu import settings
+from staygpu.own_log import start_log
+from staygpu.sidecar import Tuning, World, run_sidecar
+from staygpu.simulation import Simulation
+from staygpu_watchdog.decision import Limits
+
+
+@click.command("demo")
+@settings.listen_flag
+def command(listen: tuple[str, int]) -> int:
+    """Play a simulated loss and its cure, again and again.
+
+    The card, the container and the server are made up, and everything that watches them is real. It needs no GPU
+    and no Docker. Open the page that it names, and stop it with Ctrl-C.
+    """
+    start_log("console", "info")
+    simulation = Simulation()
+    world = World(simulation, simulation, simulation.host, lambda _: simulation.call, simulated=True)
+    tuning = Tuning(Limits(restart_window=10, restart_backoff=0), interval=1, probe_interval=1)
+    threading.Thread(target=simulation.play, daemon=True).start()
+    with tempfile.TemporaryDirectory(prefix="staygpu-demo-") as state_dir:
+        return run_sidecar(world, tuning, listen, Path(state_dir))

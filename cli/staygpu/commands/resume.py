@@ -1,0 +1,18 @@
+import time
+from pathlib import Path
+
+import click
+
+from staygpu import settings
+from staygpu.pausing import store
+from staygpu_watchdog.decision import Pause
+
+
+@click.command("resume")
+@settings.state_dir_flag
+def command(state_dir: Path) -> int:
+    """Allow restarts again.
+
+    It also lifts a hold that followed failed or refused restarts. It does not refill the budget.
+    """
+    return store(state_dir, Pause(resumed_at=time.time()), "Restarts are allowed.")

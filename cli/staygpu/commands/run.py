@@ -1,0 +1,36 @@
+from pathlib import Path
+from typing import Any
+
+import click
+import structlog
+
+from staygpu import settings
+from staygpu.own_log import start_log
+from staygpu.runtimes import build_runtime
+from staygpu.sidecar import Tuning, World, run_sidecar
+from staygpu.state_dir import claim
+from staygpu_exporter.sources.host import LocalHost
+from staygpu_exporter.sources.server_api import ServerApi
+from staygpu_watchdog.decision import Limits
+
+
+@click.command("run")
+@settings.target_flags
+@settings.listen_flag
+@settings.state_dir_flag
+@settings.watch_flags
+@settings.recovery_flags
+@settings.log_flags
+def command(listen: tuple[str, int], state_dir: Path, log_format: str, log_level: str, **flags: Any) -> int:
+    """Watch containers, serve metrics, and cure a lost GPU.
+
+    Durations read 90, 90s, 5m or 1h30m. In the environment, commas separate a list.
+    """
+    runtime, restarter = build_runtime(settings.take_target(flags))
+    pace = {name: flags.pop(name) for name in ("interval", "probe_interval", "preflight")}
+    claim(state_dir)
+    start_log(log_format, log_level)
+    for name in settings.unknown_variables(command):
+        structlog.get_logger().warning("This variable sets nothing. See `staygpu run --help`.", variable=name)
+    world = World(runtime, restarter, LocalHost(), ServerApi)
+    return run_sidecar(world, Tuning(Limits(**flags), **pace), listen, state_dir)

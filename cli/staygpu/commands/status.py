@@ -1,0 +1,74 @@
+import http.client
+import json
+import urllib.request
+from collections.abc import Iterator
+
+import click
+
+from staygpu import settings, wording
+from staygpu.healthcheck import own_address
+from staygpu.terminal import CannotError, paragraph
+from staygpu.wording import Entry
+from staygpu_exporter.text import plain, size_text
+
+_LARGEST_ANSWER = 2**24
+_COLOURS = {"ok": "green", "fallback": "red", "at_risk": "yellow", "degraded": "yellow"}
+
+
+@click.command("status")
+@settings.flag("--url", "The sidecar's address.", metavar="URL", show_default=f"http://{settings.DEFAULT_LISTEN}")
+@click.option("--json", "as_json", is_flag=True, help="Print /status as it is.")
+def command(url: str | None, as_json: bool) -> int:
+    """Show what a running sidecar sees.
+
+    The exit status is 0 if every container is ok, 1 if one is not or none is watched, and 2 if the sidecar cannot
+    be reached.
+    """
+    url = (url or _own_url()).rstrip("/").removesuffix("/status")
+    url = url if "://" in url else f"http://{url}"
+    if not settings.is_http_url(url):
+        raise click.UsageError(f"'{plain(url, 80)}' is not an address. Write it like http://{settings.DEFAULT_LISTEN}.")
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/status", timeout=5) as answer:
+            document = json.loads(answer.read(_LARGEST_ANSWER))
+        lines, ok = list(_lines(document)), document["ok"]
+    except (OSError, http.client.HTTPException) as error:
+        problem = plain(getattr(error, "reason", error))
+        raise CannotError(f"cannot reach staygpu at {plain(url)}: {problem}. Start it, or set --url.") from error
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise CannotError(f"what answers at {plain(url)} is not staygpu. Set --url.") from error
+    click.echo(json.dumps(document, indent=2) if as_json else "\n".join(lines).strip("\n"))
+    return 0 if ok else 1
+
+
+def _own_url() -> str:
+    try:
+        host, port = own_address()
+    except ValueError as error:
+        raise click.UsageError("STAYGPU_LISTEN is not HOST:PORT. Correct it, or set --url.") from error
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _lines(document: Entry) -> Iterator[str]:
+    yield from (_text(note) for note in (*wording.notes(document), *document["warnings"]))
+    if not document["containers"]:
+        yield "No container is watched."
+    for container in document["containers"]:
+        heading = f"\n{plain(container['name'])}: {plain(container['state'])}"
+        yield click.style(heading, fg=_COLOURS.get(container["state"]), bold=True)
+        details = (
+            container["summary"],
+            *(f"{model['name']}: {wording.where(model)}" for model in container["models"]),
+            wording.watchdog(container),
+            *(found["advice"] for found in container["findings"]),
+            *wording.blind_spots(container),
+            wording.restarts(container, document["at"]),
+        )
+        yield from (_text(detail, "  ") for detail in details if detail)
+    for gpu in document["gpus"]:
+        yield click.style("\n" + plain(f"GPU {gpu['index']}: {gpu['name']}, {wording.memory(gpu)}"), bold=True)
+        yield from (_text(f"{holder['name']}: {size_text(holder['bytes'])}", "  ") for holder in gpu["holders"])
+
+
+def _text(text: str, indent: str = "") -> str:
+    return paragraph(plain(text, 2000), indent)

@@ -1,0 +1,44 @@
+"""Picks the container runtime, and builds both halves of it: the one that looks and the one that acts."""
+
+import os
+from pathlib import Path
+
+from staygpu.settings import Target
+from staygpu.terminal import CannotError
+from staygpu_exporter.sources.protocols import Runtime
+from staygpu_watchdog.restarters import Restarter
+
+
+def runtime_name(target: Target) -> str:
+    if target.runtime != "auto":
+        return target.runtime
+    has_docker = os.environ.get("DOCKER_HOST") or Path("/var/run/docker.sock").exists()
+    in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+    return "kubernetes" if in_a_pod and (target.restart_marker or not has_docker) else "docker"
+
+
+def build_runtime(target: Target) -> tuple[Runtime, Restarter]:
+    return {"docker": _docker, "kubernetes": _kubernetes}[runtime_name(target)](target)
+
+
+def _docker(target: Target) -> tuple[Runtime, Restarter]:
+    from staygpu_exporter.sources.docker_api import DockerApi
+    from staygpu_exporter.sources.docker_runtime import DockerRuntime
+    from staygpu_watchdog.restarters.docker import DockerRestarter
+
+    api = DockerApi()
+    runtime = DockerRuntime(api, target.container, target.api_urls)
+    return runtime, DockerRestarter(api, runtime)
+
+
+def _kubernetes(target: Target) -> tuple[Runtime, Restarter]:
+    from staygpu_watchdog.restarters.kubernetes import MarkerRestarter
+
+    try:
+        from staygpu_exporter.sources.kubernetes_runtime import KubernetesRuntime
+    except ModuleNotFoundError as error:
+        raise CannotError(
+            "Kubernetes needs an extra that is not installed: pip install 'staygpu[kubernetes]'"
+        ) from error
+    runtime = KubernetesRuntime(target.container, target.api_urls, target.restart_marker)
+    return runtime, MarkerRestarter(target.restart_marker, runtime.is_current)

@@ -1,0 +1,189 @@
+"""The flags of `staygpu run`, which other commands share. Each is also STAYGPU_<FLAG> in the environment."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from staygpu_exporter.text import duration_text, plain
+from staygpu_watchdog.history import LARGEST_BUDGET
+
+DEFAULT_LISTEN = "127.0.0.1:11487"
+_LONGEST = 366 * 86400
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|[smhd]|$)")
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which containers to watch, and through what."""
+
+    container: tuple[str, ...]
+    api_urls: Mapping[str, str]
+    runtime: str
+    restart_marker: Path | None
+
+
+class Duration(click.ParamType):
+    name = "duration"
+
+    def __init__(self, least: float = 0) -> None:
+        self._least = least
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        text = value.strip()
+        parts = _PART.findall(text)
+        if not parts or "".join(map("".join, parts)) != text or (len(parts) > 1 and not parts[-1][1]):
+            self.fail(f"'{plain(value, 40)}' is not a duration. Write 90, 90s, 5m or 1h30m.", param, ctx)
+        seconds = float(sum(float(number) * _UNITS[unit or "s"] for number, unit in parts))
+        if not self._least <= seconds <= _LONGEST:
+            self.fail(f"{text} is not between {self._least:g}s and {duration_text(_LONGEST)}.", param, ctx)
+        return seconds
+
+
+class _Address(click.ParamType):
+    name = "host:port"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, int]:
+        found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):([0-9]{1,5})", value.strip(), re.ASCII)
+        if not found or int(found[3]) > 65535:
+            self.fail(f"'{plain(value, 60)}' is not HOST:PORT. Write it like {DEFAULT_LISTEN}.", param, ctx)
+        return found[1] or found[2] or "0.0.0.0", int(found[3])
+
+
+class _Listed(click.ParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [item.strip() for item in rv.split(",") if item.strip()]
+
+
+class _Name(_Listed):
+    name = "name"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not re.fullmatch(r"/?\w[\w.-]{0,254}", value, re.ASCII):
+            self.fail(f"'{plain(value, 60)}' cannot be a container's name. Repeat the flag for each.", param, ctx)
+        return value.removeprefix("/")
+
+
+class _NamedUrl(_Listed):
+    name = "name=url"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, str]:
+        name, _, url = value.partition("=")
+        if not (name and is_http_url(url)):
+            self.fail(f"'{plain(value, 80)}' is not NAME=URL. Write it like ollama=http://ollama:11434.", param, ctx)
+        return name, url.rstrip("/")
+
+
+def is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        sendable = re.fullmatch(r"[!-~]+", url) and (parts.hostname or "").encode("idna")
+        return bool(sendable) and parts.scheme in ("http", "https") and parts.port != 0
+    except ValueError:
+        return False
+
+
+def flag(name: str, meaning: str, **options: Any) -> Decorator:
+    variable = "STAYGPU_" + name.removeprefix("--").replace("-", "_").upper()
+    options.setdefault("show_default", True)
+    return click.option(name, help=meaning, envvar=variable, show_envvar=True, **options)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "staygpu")  # noqa: PTH111
+
+
+def _choice(*words: str) -> dict[str, Any]:
+    return {"type": click.Choice(words, case_sensitive=False), "default": words[0]}
+
+
+def _duration(default: str, least: float = 0) -> dict[str, Any]:
+    return {"type": Duration(least), "default": default}
+
+
+listen_flag = flag(
+    "--listen", "Where to serve /metrics, /status and the page.", type=_Address(), default=DEFAULT_LISTEN
+)
+state_dir_flag = flag(
+    "--state-dir",
+    "Where the journal, pauses and log cursors are kept.",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="DIR",
+    default=_default_state_dir,
+    show_default="~/.local/state/staygpu",
+)
+target_flags = together(
+    flag(
+        "--container",
+        "A container or Compose service to watch. Repeatable. Without it, they are found by label or image.",
+        type=_Name(),
+        multiple=True,
+    ),
+    flag("--api-url", "A server's address, if it cannot be found. Repeatable.", type=_NamedUrl(), multiple=True),
+    flag("--runtime", "What runs the containers.", **_choice("auto", "docker", "kubernetes")),
+    flag(
+        "--restart-marker",
+        "On Kubernetes, the file that the server's liveness probe tests for.",
+        type=click.Path(path_type=Path, dir_okay=False, readable=False),
+        metavar="PATH",
+    ),
+)
+watch_flags = together(
+    flag("--interval", "How often NVML and the processes are read.", **_duration("5s", 0.05)),
+    flag(
+        "--probe-interval",
+        "How often the GPU is opened in each container. 0: only when the log gives a reason.",
+        **_duration("15s"),
+    ),
+)
+recovery_flags = together(
+    flag("--mode", "With observe, nothing is ever restarted.", **_choice("restart", "observe")),
+    flag("--trust-log", "Restart on a logged loss, whatever the probe says. Clients can forge one.", is_flag=True),
+    flag("--drain-timeout", "How long a restart waits for requests, once a model is on the CPU.", **_duration("2m")),
+    flag("--at-risk-quiet", "How long a model that is still on the GPU must be unused first.", **_duration("10m")),
+    flag(
+        "--max-restarts",
+        "Restarts allowed per container in the window.",
+        type=click.IntRange(0, LARGEST_BUDGET),
+        default=3,
+    ),
+    flag("--restart-window", "The time that --max-restarts applies to.", **_duration("1h", 1)),
+    flag("--restart-backoff", "The first pause between restarts. It doubles.", **_duration("1m")),
+    flag("--preflight", "How to check that a restart can work.", **_choice("auto", "container", "nvml")),
+)
+log_flags = together(
+    flag("--log-format", "With auto, console on a terminal and JSON elsewhere.", **_choice("auto", "json", "console")),
+    flag(
+        "--log-level",
+        "The least serious lines to write.",
+        **_choice("debug", "info", "warning", "error") | {"default": "info"},
+    ),
+)
+
+
+def take_target(flags: dict[str, Any]) -> Target:
+    return Target(flags.pop("container"), dict(flags.pop("api_url")), flags.pop("runtime"), flags.pop("restart_marker"))
+
+
+def unknown_variables(command: click.Command) -> list[str]:
+    """A misspelt STAYGPU_MODE would otherwise allow restarts in silence. Kubernetes adds variables for Services."""
+    known = {"STAYGPU_URL", *(parameter.envvar for parameter in command.params)}
+    ours = (name for name in os.environ if name.startswith("STAYGPU_") and not re.search("_PORT|_SERVICE_", name))
+    return sorted(name for name in ours if name not in known)

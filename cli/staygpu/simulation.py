@@ -1,0 +1,170 @@
+"""For `staygpu demo`: an Ollama container and its card, made up. They stand where Docker and NVML would."""
+
+import itertools
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import structlog
+
+from staygpu_exporter.events import HOST, Container, Event, Gpu, HostRead, Listed, RunId, Usage
+from staygpu_exporter.exposure import Grant, docker_exposure
+from staygpu_exporter.text import GIB, MIB
+from staygpu_watchdog.decision import Preflight
+from staygpu_watchdog.restarters import Restarter
+
+_NAME, _ID, _MODEL, _UUID = "ollama", "5" * 64, "llama3.1:8b", "GPU-simulated"
+_BLOB = "/root/.ollama/models/blobs/sha256-" + "5a" * 32
+_MODEL_BYTES = 5900 * MIB
+
+_START = (
+    'level=INFO source=routes.go:1287 msg="Listening on [::]:11434 (version 0.9.0)"',
+    f'level=INFO source=types.go:130 msg="inference compute" id={_UUID} library=cuda variant=v12 compute=8.6 '
+    'driver=12.8 name="Simulated GPU" total="24.0 GiB" available="22.6 GiB"',
+)
+_RUNNER = (
+    'level=INFO source=server.go:431 msg="starting llama server" '
+    f'cmd="/usr/bin/ollama runner --model {_BLOB} --ctx-size 4096 --n-gpu-layers 33 --parallel 1 --port 40211"'
+)
+_LOADED = 'level=INFO source=server.go:630 msg="llama runner started in 1.26 seconds"'
+_ON_THE_GPU = (
+    "ggml_cuda_init: found 1 CUDA devices:",
+    "load_tensors: offloaded 33/33 layers to GPU",
+    "load_tensors:        CUDA0 model buffer size =  4403.49 MiB",
+    "load_tensors:   CPU_Mapped model buffer size =   281.81 MiB",
+)
+_NO_CONTEXT = (
+    "cuda driver library failed to get device context 800"
+    'time=2025-06-01T12:00:00.000Z level=WARN source=gpu.go:434 msg="error looking up nvidia GPU memory"'
+)
+_ON_THE_CPU = (
+    "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected",
+    "load_tensors:   CPU_Mapped model buffer size =  4685.30 MiB",
+)
+
+log = structlog.get_logger()
+
+
+class Simulation(Restarter):
+    def __init__(self) -> None:
+        self.host = _Card(self)
+        self._changed = threading.Condition()
+        self._runs = itertools.count(1)
+        self._busy_until = 0.0
+        self._start()
+
+    def play(self) -> None:
+        time.sleep(0.5)
+        _tell("No GPU and no Docker are involved. A client loads a model.")
+        self._load()
+        while True:
+            self._answer(0.9)
+            time.sleep(4)
+            _tell("The host runs `systemctl daemon-reload`, which takes the GPU from the container.")
+            self._has_access, run = False, self._run
+            time.sleep(4)
+            _tell("A request makes Ollama load the model again. It takes 7 s, on the CPU.")
+            self._busy_until = time.time() + 7
+            self._print(*[_NO_CONTEXT] * 20)
+            self._load()
+            time.sleep(7)
+            self._answer(7)
+            while self._run == run or not self.on_gpu:
+                time.sleep(0.2)
+            time.sleep(6)
+
+    def _start(self) -> None:
+        with self._changed:
+            self._run, self._started_at = RunId(_ID, str(next(self._runs))), time.time()
+            self._lines: list[str] = []
+            self._has_access, self._loaded, self.on_gpu = True, False, False
+            self._print(*_START)
+
+    def _load(self) -> None:
+        self._loaded, self.on_gpu = True, self._has_access
+        self._print(_RUNNER, *(_ON_THE_GPU if self.on_gpu else _ON_THE_CPU), _LOADED)
+
+    def _answer(self, seconds: float) -> None:
+        self._print(f'[GIN] {datetime.now(UTC):%Y/%m/%d - %H:%M:%S} | 200 | {seconds}s | 172.18.0.1 | POST "/api/chat"')
+
+    def _print(self, *lines: str) -> None:
+        with self._changed:
+            stamp = _stamp(time.time())
+            self._lines += [f"{stamp} {f'time={stamp} ' * line.startswith('level=')}{line}\n" for line in lines]
+            self._changed.notify_all()
+
+    def call(self, path: str, body: Mapping[str, Any] | None = None, timeout: float = 0) -> Any:
+        if path == "/api/generate":
+            time.sleep(1)
+            self._load()
+        model = {
+            "name": _MODEL,
+            "size": _MODEL_BYTES,
+            "size_vram": _MODEL_BYTES,
+            "expires_at": _stamp(time.time() + 300),
+        }
+        return {"version": "0.9.0", "models": [model] * self._loaded, "modelfile": f"FROM {_BLOB}"}
+
+    def containers(self) -> Listed:
+        exposure = docker_exposure(Grant.HOOK, "systemd")
+        container = Container(_NAME, self._run, True, "ollama", True, _ID, self._started_at, exposure=exposure)
+        return Listed(watched=(container,), names={_ID: _NAME, "other": "jellyfin"})
+
+    def changes(self) -> Iterator[Event]:
+        return iter(())
+
+    def log(self, container: Container, since: int, *, follow: bool) -> Iterator[bytes]:
+        yield b""
+        sent = 0
+        while True:
+            with self._changed:
+                while follow and self._run == container.run and len(self._lines) == sent:
+                    self._changed.wait()
+                if self._run != container.run:
+                    return
+                lines, sent = self._lines[sent:], len(self._lines)
+            yield "".join(lines).encode()
+            if not follow:
+                return
+
+    def execute(self, container: Container, script: str) -> str:
+        return (
+            "opened /dev/nvidiactl\nprobed" if self._has_access else "/dev/nvidiactl: Operation not permitted\nprobed"
+        )
+
+    def usage(self, container: Container) -> Usage:
+        return Usage({1: min(time.time(), self._busy_until)})
+
+    def restart(self, container: Container) -> None:
+        time.sleep(1)
+        self._start()
+
+    def try_starting(self, container: Container, *, had_nodes: bool) -> Preflight:
+        return Preflight(True, "a simulated trial container opened the GPU")
+
+
+class _Card:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+
+    def read(self, container_ids: Collection[str]) -> HostRead:
+        holders = {("other", _UUID): 900 * MIB, (HOST, _UUID): 500 * MIB}
+        holders |= {(_ID, _UUID): _MODEL_BYTES} if self._simulation.on_gpu else {}
+        used, total = sum(holders.values()), 24 * GIB
+        return HostRead(time.time(), (Gpu(_UUID, 0, "Simulated GPU", "simulated", used, total - used, total),), holders)
+
+    def usage(self, container: Container) -> Usage | None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+def _stamp(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S.%f}000Z"
+
+
+def _tell(what: str) -> None:
+    log.info(f"(simulated) {what}")

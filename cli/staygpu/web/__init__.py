@@ -1,0 +1,1 @@
+"""What HTTP serves. It is read-only, and never waits on a source."""

@@ -1,0 +1,64 @@
+"""Words for the status document, shared by the page and `staygpu status`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from staygpu_exporter.text import duration_text, size_text, time_text
+
+Entry = Mapping[str, Any]
+
+_SOURCES = {"logs": "Its log cannot be read", "api": "Its API does not answer", "probe": "The probe cannot tell"}
+
+
+def notes(document: Entry) -> Iterator[str]:
+    if document["simulated"]:
+        yield "This is a simulation: the card, the container and the server are made up."
+    if document["mode"] == "observe":
+        yield "Observe mode: nothing is restarted, unless its label says so."
+    if document["paused"]:
+        until = f" until {time_text(document['paused_until'])}" if document["paused_until"] else ""
+        yield f"Restarts are paused{until}. `staygpu resume` allows them."
+
+
+def where(model: Entry) -> str:
+    share, claimed = model["gpu_layers_ratio"], model["reported_gpu_memory_ratio"]
+    if model["placement"] == "cpu":
+        lie = f", although the server says {claimed:.0%} GPU" if claimed else ""
+        return "on the CPU, by request" if model["cpu_requested"] else f"on the CPU{lie}"
+    if model["placement"] == "partial":
+        return f"{share:.0%} of its layers on the GPU" if share is not None else "partly on the GPU"
+    return "on the GPU" if model["placement"] == "gpu" else "placement not known"
+
+
+def blind_spots(container: Entry) -> Iterator[str]:
+    for name, source in container["sources"].items():
+        if source["problem"]:
+            yield f"{_SOURCES.get(name, name)}: {source['problem']}."
+
+
+def watchdog(container: Entry) -> str | None:
+    """None where it has nothing to do."""
+    held, why = container["watchdog"]["held"], container["watchdog"]["why"]
+    recovering = any(not attempt["outcome"] for attempt in container["attempts"])
+    if held:
+        return f"The restart waits ({held}). {why}"
+    return why if recovering or container["state"] in ("fallback", "at_risk") else None
+
+
+def restarts(container: Entry, now: float) -> str | None:
+    if not container["last_restart_at"]:
+        return None
+    times = "once," if container["restarts"] == 1 else f"{container['restarts']} times, last"
+    return f"Restarted by staygpu {times} {ago(container['last_restart_at'], now)}."
+
+
+def memory(gpu: Entry) -> str:
+    used, total = gpu["memory_used_bytes"], gpu["memory_total_bytes"]
+    return "memory not reported" if used is None or not total else f"{size_text(used)} of {size_text(total)} in use"
+
+
+def ago(at: float, now: float) -> str:
+    seconds = now - at
+    if seconds >= 2 * 86400:
+        return f"{seconds // 86400:.0f} days ago"
+    return f"{duration_text(seconds if seconds < 120 else seconds // 60 * 60)} ago"
