@@ -1,0 +1,26 @@
+FROM python:3.12.12-slim-bookworm AS base
+
+FROM base AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+WORKDIR /src
+COPY requirements.txt ./
+RUN pip install --prefix /install --ignore-installed -r requirements.txt
+COPY pyproject.toml README.md ./
+COPY exporter exporter
+COPY watchdog watchdog
+COPY cli cli
+RUN pip install --prefix /install --no-deps .
+
+FROM base
+COPY --from=build /install /usr/local
+# The base has no bytecode and the root will be read-only, so import once now what every start imports.
+# The state directory serves both the default user and a root that has no capabilities.
+RUN python -c "import staygpu.main, staygpu.commands.run, staygpu.healthcheck, staygpu_watchdog.restarters.docker" \
+ && python -c "import staygpu_exporter.sources.kubernetes_runtime, staygpu_exporter.sources.nvml_child" \
+ && mkdir -p /var/lib/staygpu && chown 65534:0 /var/lib/staygpu && chmod 775 /var/lib/staygpu
+ENV STAYGPU_LISTEN=0.0.0.0:11487 STAYGPU_STATE_DIR=/var/lib/staygpu MALLOC_ARENA_MAX=2
+USER 65534:65534
+EXPOSE 11487
+HEALTHCHECK --interval=30s --timeout=5s --start-period=15s CMD ["python", "-m", "staygpu.healthcheck"]
+ENTRYPOINT ["staygpu"]
+CMD ["run"]

@@ -1,0 +1,31 @@
+# A non-root staygpu that can read one container and change nothing. See docs/security.md.
+#   docker compose -f compose.yaml -f deploy/proxy/observe.yaml up -d
+services:
+  socket-proxy:
+    image: wollomatic/socket-proxy:1.13.1
+    restart: unless-stopped
+    command:
+      - -listenip=0.0.0.0
+      - -allowfrom=staygpu
+      - -allowGET=(/v1\.\d+)?/(version|info|events|containers/json)
+      - -allowGET=/v1\.\d+/containers/${COMPOSE_PROJECT_NAME}-staygpu-1/json
+      - -allowGET=/v1\.\d+/containers/${WATCHED:-${COMPOSE_PROJECT_NAME}-ollama-1}/(json|logs)
+    user: "0:0" # opens the socket whatever its group
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    read_only: true
+    networks: [docker-api]
+    volumes: ["${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock"]
+
+  staygpu:
+    user: "65534:65534"
+    depends_on: [socket-proxy]
+    environment:
+      DOCKER_HOST: tcp://socket-proxy:2375
+      STAYGPU_CONTAINER: ${WATCHED:-ollama}
+      STAYGPU_MODE: observe
+    networks: [default, docker-api]
+    volumes: !override ["staygpu:/var/lib/staygpu"]
+
+networks:
+  docker-api: {internal: true}

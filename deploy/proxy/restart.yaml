@@ -1,0 +1,33 @@
+# A non-root staygpu that can read, probe and restart one container, and no other. See docs/security.md.
+#   docker compose -f compose.yaml -f deploy/proxy/restart.yaml up -d
+services:
+  socket-proxy:
+    image: wollomatic/socket-proxy:1.13.1
+    restart: unless-stopped
+    command:
+      - -listenip=0.0.0.0
+      - -allowfrom=staygpu
+      - -allowGET=(/v1\.\d+)?/(version|info|events|containers/json)
+      - -allowGET=/v1\.\d+/containers/${COMPOSE_PROJECT_NAME}-staygpu-1/json
+      - -allowGET=/v1\.\d+/containers/${WATCHED:-${COMPOSE_PROJECT_NAME}-ollama-1}/(json|logs|stats)
+      - -allowPOST=/v1\.\d+/containers/${WATCHED:-${COMPOSE_PROJECT_NAME}-ollama-1}/(exec|restart|start)
+      - -allowPOST=/v1\.\d+/exec/[0-9a-f]{64}/start
+    user: "0:0" # opens the socket whatever its group
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    read_only: true
+    networks: [docker-api]
+    volumes: ["${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock"]
+
+  staygpu:
+    user: "65534:65534"
+    depends_on: [socket-proxy]
+    environment:
+      DOCKER_HOST: tcp://socket-proxy:2375
+      STAYGPU_CONTAINER: ${WATCHED:-ollama}
+      STAYGPU_PREFLIGHT: nvml # whoever may create a container owns the host
+    networks: [default, docker-api]
+    volumes: !override ["staygpu:/var/lib/staygpu"]
+
+networks:
+  docker-api: {internal: true}
