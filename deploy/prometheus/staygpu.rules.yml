@@ -1,0 +1,132 @@
+# Each `for` outlasts a recovery, so a loss that was cured notifies nobody. Where one incident fires several alerts,
+# the more telling one fires first, and Alertmanager holds back the rest. No rule drops a target's labels, so pods
+# whose containers share a name stay apart.
+groups:
+  - name: staygpu
+    rules:
+      - alert: StaygpuRecoveryFailed
+        expr: |
+          max without (state) (staygpu_container_state{state!~"ok|at_risk"}) == 1
+          and ignoring (outcome) (
+            changes(staygpu_recoveries_total{outcome="failure"}[2h]) > 0
+            or ignoring (outcome)
+            changes(staygpu_restarts_total[2h]) > ignoring (outcome) changes(staygpu_recoveries_total{outcome="success"}[2h])
+          )
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "staygpu restarted {{ $labels.container_name }}, and it has not come back with its GPU."
+          description: "Check `nvidia-smi` on the host, and that the container runs. `staygpu status` has the error."
+          runbook: docs/alerts.md#staygpurecoveryfailed
+
+      - alert: StaygpuFallback
+        expr: staygpu_container_state{state="fallback"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.container_name }} has lost its GPU, and runs models on the CPU."
+          description: "A restart cures this. `staygpu status` says why staygpu has not made one."
+          runbook: docs/alerts.md#staygpufallback
+
+      - alert: StaygpuWatchdogHeld
+        expr: staygpu_watchdog_held{reason!~"busy|queued|backoff"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.container_name }} needs a restart, and staygpu holds it back: {{ $labels.reason }}."
+          description: "`staygpu status` says what would lift the hold."
+          runbook: docs/alerts.md#staygpuwatchdogheld
+
+      - alert: StaygpuGpuAtRisk
+        expr: staygpu_container_state{state="at_risk"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.container_name }} has lost its GPU. Its next model would load on the CPU."
+          description: "Loaded models still work. Restart it at a time that suits you, or wait for it to go quiet."
+          runbook: docs/alerts.md#staygpugpuatrisk
+
+      - alert: StaygpuRepeatedRestarts
+        expr: changes(staygpu_restarts_total[24h]) >= 3
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.container_name }} has lost its GPU {{ $value }} times in a day."
+          description: "It is time for the permanent fix. `staygpu doctor` prints it for this host."
+          runbook: docs/alerts.md#staygpurepeatedrestarts
+
+      - alert: StaygpuContextErrors
+        expr: increase(staygpu_cuda_context_errors_total[10m]) > 0
+        labels: {severity: info} # any client of the server can forge these lines
+        annotations:
+          summary: "{{ $labels.container_name }} logged CUDA context error {{ $labels.code }}."
+          description: "If its state is ok, the loss was cured or the line was not real."
+          runbook: docs/alerts.md#staygpucontexterrors
+
+      - alert: StaygpuVramExhausted
+        expr: staygpu_fault_active{cause="vram_exhausted"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A model of {{ $labels.container_name }} does not fit in VRAM."
+          description: "A restart will not help. `staygpu status` has the sizes, and who holds the card."
+          runbook: docs/alerts.md#staygpuvramexhausted
+
+      - alert: StaygpuDegraded
+        expr: staygpu_fault_active{cause!~"gpu_access_lost|vram_exhausted"} == 1
+        for: 20m # one failed load clears by itself before that
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.container_name }} has a fault that no restart cures: {{ $labels.cause }}."
+          description: "`staygpu status` has the cure."
+          runbook: docs/alerts.md#staygpudegraded
+
+      - alert: StaygpuSeriousXid
+        # Not increase(): the series is born at 1, and the fault lasts until a reboot.
+        expr: staygpu_gpu_xid_errors_total{xid=~"48|62|64|74|79|95|119|120|140"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The driver reported Xid {{ $labels.xid }} on {{ $labels.uuid }}."
+          description: "No container restart cures this. Save `dmesg`, and reboot the host."
+          runbook: docs/alerts.md#staygpuseriousxid
+
+  - name: staygpu-sidecar
+    rules:
+      - alert: StaygpuDown
+        expr: up{job=~".*staygpu.*"} == 0 or (up == 0 and ignoring (version) last_over_time(staygpu_build_info[6h]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "staygpu at {{ $labels.instance }} does not answer, so a lost GPU would go unseen."
+          description: "Read its log, and start it."
+          runbook: docs/alerts.md#staygpudown
+
+      - alert: StaygpuStale
+        expr: time() - staygpu_snapshot_timestamp_seconds > 120
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "staygpu at {{ $labels.instance }} answers with old readings."
+          description: "Check its host's clock and disk, and restart it."
+          runbook: docs/alerts.md#staygpustale
+
+      - alert: StaygpuBlind
+        expr: |
+          staygpu_source_up == 0
+          or staygpu_container_source_up{source!="probe"} == 0
+          or staygpu_container_state{state="unknown"} == 1
+        for: 25m
+        labels: {severity: warning}
+        annotations:
+          summary: "staygpu at {{ $labels.instance }} cannot see: {{ or $labels.source \"placement\" }}{{ with $labels.container_name }} of {{ . }}{{ end }}."
+          description: "`staygpu doctor` says what is missing."
+          runbook: docs/alerts.md#staygpublind
+
+      - alert: StaygpuWatchingNothing
+        expr: staygpu_watched_containers == 0 unless ignoring (source) staygpu_source_up{source="runtime"} == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "staygpu at {{ $labels.instance }} has no container to watch."
+          description: "Check --container, or label the server staygpu.watch=true."
+          runbook: docs/alerts.md#staygpuwatchingnothing
