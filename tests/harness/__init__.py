@@ -1,0 +1,37 @@
+"""Drives the lab and the real program, for the tests and the benchmarks."""
+
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+PROJECT = Path(__file__).parents[2]
+STAYGPU = str(Path(sys.executable).with_name("staygpu"))
+LOGS = PROJECT / "tests/fixtures/logs"
+
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def run(*command, check=True, timeout=300, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, timeout=timeout, **options)
+    assert not check or done.returncode == 0, f"{command} gave {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    return done
+
+
+def fetch(url, data=None, timeout=30):
+    with _opener.open(url, data, timeout) as answer:
+        return answer.read().decode()
+
+
+def until(condition, within=90, every=0.1):
+    """The condition's first true value. The limit is generous: it ends a hang, and measures nothing."""
+    deadline, problem = time.monotonic() + within, None
+    while time.monotonic() < deadline:
+        try:
+            if value := condition():
+                return value
+        except OSError as error:
+            problem = error
+        time.sleep(every)
+    raise AssertionError(f"not true within {within} s" + (f"; last error: {problem}" if problem else ""))

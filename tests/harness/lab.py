@@ -1,0 +1,172 @@
+"""The lab of tests/lab, from Python."""
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.harness import PROJECT, fetch, run, until
+
+CACHE = Path(os.environ.get("LAB_CACHE", "/var/tmp/gpulab-cache"))
+GPU = ("--gpus", "all")
+IMAGE = "staygpu:0.1.0"
+BASE_IMAGE = re.search(r"FROM (python\S+)", (PROJECT / "Dockerfile").read_text())[1]
+_SWITCHES = ("total", "squeeze", "mismatch", "unplugged", "hang", "xid")
+
+
+def is_installed():
+    return os.geteuid() == 0 and (CACHE / "monitoring.tar").exists()
+
+
+@contextmanager
+def network_namespace(name):
+    """Moves this thread, and so the threads and processes that it starts, where no route leads out."""
+
+    def enter(file):
+        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):
+            raise OSError(ctypes.get_errno(), "setns")
+
+    with Path("/proc/thread-self/ns/net").open() as outside, Path("/run/netns", name).open() as inside:
+        enter(inside)
+        try:
+            yield
+        finally:
+            enter(outside)
+
+
+class Lab:
+    def __init__(self):
+        self.path = Path(tempfile.mkdtemp(prefix="lab-", dir="/var/tmp"))
+        self.path.chmod(0o755)
+        self.socket, self.ledger = self.path / "docker.sock", self.path / "ledger"
+        self.variables = {"LAB": str(self.path), "DOCKER_HOST": f"unix://{self.socket}", "DOCKER_BUILDKIT": "0"}
+        self.nvml = {"LD_LIBRARY_PATH": str(self.path / "host-driver")}
+        self._built = False
+
+    def __enter__(self):
+        self.script("up")
+        return self
+
+    def __exit__(self, *_):
+        self.script("down")
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def script(self, *arguments, name="lab", **options):
+        return run(PROJECT / "tests/lab" / name, *arguments, env=os.environ | self.variables, **options)
+
+    def docker(self, *arguments, **options):
+        return run("docker", *arguments, env=os.environ | self.variables, **options).stdout.strip()
+
+    def network(self):
+        return network_namespace(self.path.name)
+
+    def names(self):
+        return sorted(self.docker("ps", "-a", "--format", "{{.Names}}").split())
+
+    def clear(self):
+        for switch in _SWITCHES:
+            (self.ledger / switch).unlink(missing_ok=True)
+        self.script("start")
+        if names := self.names():
+            self.docker("rm", "-fv", *names, check=False)
+        self.docker("volume", "prune", "-f")
+
+    def switch(self, name, size=0):
+        with (self.ledger / name).open("w") as file:
+            file.truncate(size)
+
+    def mend(self, name):
+        (self.ledger / name).unlink()
+
+    def ollama(self, name="box", version="0.9.0", options=GPU):
+        self.script("ollama", name, version, *options)
+        return Ollama(self, name)
+
+    def build_image(self):
+        if not self._built:
+            self.script("image", BASE_IMAGE)
+            self.docker("build", "-q", "--network", "none", "-t", IMAGE, PROJECT)
+            self._built = True
+
+
+class Box:
+    port = 11434
+
+    def __init__(self, lab, name):
+        self.lab, self.name = lab, name
+
+    def inspect(self):
+        return json.loads(self.lab.docker("inspect", self.name))[0]
+
+    def started_at(self):
+        return self.inspect()["State"]["StartedAt"]
+
+    def is_running(self):
+        return self.inspect()["State"]["Running"]
+
+    def url(self, path=""):
+        networks = self.inspect()["NetworkSettings"]["Networks"].values()
+        if not (address := next((network["IPAddress"] for network in networks), None)):
+            raise ConnectionError(f"{self.name} has no address")
+        return f"http://{address}:{self.port}{path}"
+
+    def api(self, path, body=None):
+        answer = fetch(self.url(path), body and json.dumps(body).encode(), timeout=300)
+        return json.loads(answer.splitlines()[-1])
+
+    def log(self):
+        return run("sh", "-c", 'docker logs "$0" 2>&1', self.name, env=os.environ | self.lab.variables, errors="replace").stdout
+
+    def revoke(self):
+        self.lab.script("revoke", self.name)
+
+
+class Ollama(Box):
+    def add_model(self, name="tiny", recipe="Modelfile"):
+        if not self.lab.docker("exec", self.name, "ls", "/model", check=False):
+            self.lab.docker("cp", self.lab.path / "model", f"{self.name}:/")
+        self.wait_until_up()
+        self.lab.docker("exec", self.name, "ollama", "create", name, "-f", f"/model/{recipe}")
+
+    def wait_until_up(self):
+        until(lambda: self.api("/api/version"))
+
+    def load(self, **body):
+        return self.api("/api/generate", {"model": "tiny", **body})
+
+    def ask(self, tokens=5, **body):
+        return self.load(**{"prompt": "hello", "stream": False, "options": {"num_predict": tokens}} | body)
+
+    def loaded(self):
+        return self.api("/api/ps")["models"]
+
+    def unload(self):
+        self.load(keep_alive=0)
+        until(lambda: not self.loaded(), every=0.3)
+
+    def fall_back(self):
+        """The whole fault: the loss, an unload, and the next load."""
+        self.revoke()
+        self.unload()
+        self.load()
+
+    def starts(self):
+        return self.log().count('msg="Listening on')
+
+    def placements(self):
+        return placements_in(self.log())
+
+
+def placements_in(log):
+    """Where each finished load went, read without staygpu's own rules."""
+    found = []
+    for load in re.split(r'msg="llama runner started', log)[:-1]:
+        said = load.rpartition('msg="Listening on')[2]
+        lost = "failed to initialize CUDA" in said.rpartition(" --model ")[2]
+        weights = re.search(r'CUDA0 model buffer size|"model weights" (buffer|device)=CUDA0', said)
+        found.append("gpu" if weights and not lost else "cpu")
+    return found

@@ -1,0 +1,70 @@
+"""llama.cpp's real server. Its build hides the placement lines, so NVML has to decide."""
+
+import time
+
+from tests.harness import until
+from tests.harness.lab import GPU, Box
+
+IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
+QUICK = ("--probe-interval", "1", "--interval", "1")
+
+
+class LlamaServer(Box):
+    port = 8080
+
+    def __init__(self, lab, *arguments, options=GPU):
+        super().__init__(lab, "box")
+        lab.script("image", IMAGE)
+        mount = f"{lab.path}/model/tiny.gguf:/models/tiny.gguf:ro"
+        lab.docker("run", "-d", "--name", "box", "-v", mount, *options, IMAGE, "-t", "1", "-c", "512", *arguments)
+        until(lambda: self.api("/health"))
+
+    def ask(self):
+        return self.api("/completion", {"model": "tiny", "prompt": "a", "n_predict": 3, "grammar": "root ::= [a-z]+"})
+
+
+def test_a_server_that_never_reloads_is_left_alone_while_it_works(lab, start):
+    box, sidecar = LlamaServer(lab, "-m", "/models/tiny.gguf"), start(*QUICK, "--at-risk-quiet", "0")
+    sidecar.wait_for("model_placement", placement="gpu")
+    started = box.started_at()
+    box.revoke()
+    sidecar.wait_for_hold("busy")
+    time.sleep(4)
+    assert box.ask()["tokens_predicted"] > 0
+    assert (box.started_at(), sidecar.container()["state"]) == (started, "at_risk")
+
+
+def test_a_router_that_falls_back_is_cured_and_its_model_reloaded(lab, start):
+    box = LlamaServer(lab, "--models-dir", "/models")
+    observer = start(*QUICK, "--mode", "observe")
+    observer.wait_for_state("ok")
+    assert observer.samples("model_placement") == [], "polling must load nothing"
+    box.revoke()
+    box.ask()
+    observer.wait_for_state("fallback")
+    observer.wait_for("model_placement", model="tiny", placement="cpu")
+    observer.kill()
+
+    sidecar = start(*QUICK)
+    sidecar.wait_for_cure()
+    sidecar.wait_for("model_placement", model="tiny", placement="gpu")
+
+
+def test_a_sleeping_model_is_not_woken_and_a_loss_meanwhile_is_cured(lab, start):
+    box, sidecar = LlamaServer(lab, "-m", "/models/tiny.gguf", "--sleep-idle-seconds", "5"), start(*QUICK)
+    until(lambda: "entering sleeping state" in box.log(), every=0.5)
+    until(lambda: sidecar.container().get("state") == "ok" and not sidecar.container()["models"])
+    time.sleep(3)
+    assert "exiting sleeping state" not in box.log()
+    box.revoke()
+    sidecar.wait_for_cure()
+
+
+def test_a_server_that_started_without_the_card_is_degraded_and_not_restarted(lab, start):
+    lab.switch("unplugged")
+    LlamaServer(lab, "-m", "/models/tiny.gguf", "-ngl", "99")
+    lab.mend("unplugged")
+    sidecar = start(*QUICK)
+    sidecar.wait_for("model_placement", placement="cpu")
+    sidecar.wait_for("fault_active", cause="no_gpu")
+    sidecar.assert_leaves_alone()
