@@ -18,7 +18,14 @@ NAME = f"{{{{container_name}}}} {WHERE}"
 MODEL = f"{{{{model}}}} in {NAME}"
 NO_DATA = "No data"
 
-STATES = {"ok": "green", "unknown": "text", "down": "purple", "degraded": "yellow", "at_risk": "orange", "fallback": "red"}
+STATES = {
+    "ok": "green",
+    "unknown": "text",
+    "down": "purple",
+    "degraded": "yellow",
+    "at_risk": "orange",
+    "fallback": "red",
+}
 PLACEMENTS = {"gpu": "green", "partial": "yellow", "cpu": "red", "unknown": "text"}
 WATCHED = f"max by ({WHO}) (staygpu_container_state{{{CONTAINER}}})"
 
@@ -107,7 +114,9 @@ def the_answer() -> list:
     sources = f"staygpu_source_up{{{HOST}}} == 0 or staygpu_container_source_up{{{CONTAINER}}} == 0"
     sidecars = f'up{{{HOST}, job=~".*staygpu.*"}} == 0'
     return [
-        answer("State", "No data means that staygpu is down or watches nothing.", at_present(state, NAME), 8).mappings(words(STATES)),
+        answer("State", "No data means that staygpu is down or watches nothing.", at_present(state, NAME), 8).mappings(
+            words(STATES)
+        ),
         answer(
             "Where each model runs",
             "By the log and NVML, not by the server's word.",
@@ -219,7 +228,9 @@ def build() -> str:
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .with_variable(variable("instance", "Instance", "label_values(staygpu_build_info, instance)"))
-        .with_variable(variable("container", "Container", f"label_values(staygpu_container_state{{{HOST}}}, container_name)"))
+        .with_variable(
+            variable("container", "Container", f"label_values(staygpu_container_state{{{HOST}}}, container_name)")
+        )
         .annotation(restarts)
     )
     for number, made in enumerate([*the_answer(), *placement_and_memory(), *losses_and_cures()], 1):

@@ -5,7 +5,9 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.harness.fixtures"]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 

@@ -8,11 +8,13 @@ from staygpu_exporter.events import Access, Container, HostRead, Probe
 from staygpu_exporter.evidence import Evidence
 from staygpu_exporter.logs.findings import Finding, finding
 from staygpu_exporter.placement import Model, place_models
+from staygpu_exporter.schedule import has_passed
 from staygpu_exporter.text import size_text
 from staygpu_exporter.vocabulary import CARD_UNUSABLE, ON_GPU, Cause, Placement, State, state_of
 
 _SAMPLE_LASTS = 1.5
 _PULL_LASTS = 3600  # if its end is never logged; a download that is still running shows in the samples
+_EVICTION_LASTS = 7  # the request that caused one waits, unseen, up to five seconds for the VRAM to come free
 _LOG_LAG = 2  # by then a server that answers has logged what its search for GPUs found
 _STARTUP = 100
 
@@ -63,7 +65,8 @@ def assess(evidence: Evidence, host: HostRead, holders: Mapping[str, int], now: 
         if (container.wants_gpu or not about_the_card) and not (lost and found.cause is Cause.NO_GPU):
             faults.setdefault(found.cause, _with_holders(found, container.name, holders))
 
-    unplaced = any(model.placement is Placement.UNKNOWN for model in models) and not evidence.is_loading(now)
+    answer_is_coming = evidence.is_loading(now) or host.at < evidence.models_changed_at
+    unplaced = any(model.placement is Placement.UNKNOWN for model in models) and not answer_is_coming
     no_source = (evidence.log_problem or not container.engine) and (probe is None or cannot_tell)
     blind = container.wants_gpu and bool(unplaced or no_source)
     return Assessment(
@@ -139,6 +142,8 @@ def _activity(evidence: Evidence, host: HostRead, now: float) -> Activity:
         busy = "it is loading a model"
     elif evidence.pull_began_at is not None and now - evidence.pull_began_at < _PULL_LASTS:
         busy = "it is pulling a model"
+    elif not has_passed(_EVICTION_LASTS, evidence.evicted_at, now):
+        busy = "it has just unloaded a model, perhaps to make room for another"
     elif sampled and fresh:
         overdue = any(model.busy or (model.expires_at or now) < evidence.served_at for model in served or ())
         busy = sampled.busy or ("it has a request open" if overdue else None)

@@ -1,5 +1,7 @@
 """What the sources have shown of one run of one container."""
 
+import math
+
 from staygpu_exporter.counts import Counts
 from staygpu_exporter.events import Access, ApiRead, Container, Probe, Probed, Sampled, Served
 from staygpu_exporter.logs import cuda, facts
@@ -37,6 +39,7 @@ class Evidence:
 
         self.served: tuple[Served, ...] | None = None
         self.served_at = 0.0
+        self.evicted_at: float | None = None  # a model left before its time, and none has come since
         self.api_up_since: float | None = None
         self.api_failures = 0
         self.api_problem: str | None = None
@@ -98,6 +101,8 @@ class Evidence:
         after = {model.name: model.expires_at for model in read.models}
         if self.served is not None and before.keys() != after.keys():
             self.models_changed_at = read.at
+            left_early = any((before[name] or math.inf) > read.at for name in before.keys() - after.keys())
+            self.evicted_at = read.at if left_early and not after.keys() - before.keys() else None
         # The expiry moves whenever a model goes idle, so it shows requests that a blind log does not.
         if self.log_problem and any(before.get(name) != expiry for name, expiry in after.items()):
             self.last_request_at = read.at

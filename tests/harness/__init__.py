@@ -15,7 +15,9 @@ _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def run(*command, check=True, timeout=300, **options):
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True, timeout=timeout, **options)
-    assert not check or done.returncode == 0, f"{command} gave {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    assert not check or done.returncode == 0, (
+        f"{command} gave {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    )
     return done
 
 

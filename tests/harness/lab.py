@@ -119,7 +119,9 @@ class Box:
         return json.loads(answer.splitlines()[-1])
 
     def log(self):
-        return run("sh", "-c", 'docker logs "$0" 2>&1', self.name, env=os.environ | self.lab.variables, errors="replace").stdout
+        return run(
+            "sh", "-c", 'docker logs "$0" 2>&1', self.name, env=os.environ | self.lab.variables, errors="replace"
+        ).stdout
 
     def revoke(self):
         self.lab.script("revoke", self.name)
@@ -164,9 +166,9 @@ class Ollama(Box):
 def placements_in(log):
     """Where each finished load went, read without staygpu's own rules."""
     found = []
-    for load in re.split(r'msg="llama runner started', log)[:-1]:
-        said = load.rpartition('msg="Listening on')[2]
-        lost = "failed to initialize CUDA" in said.rpartition(" --model ")[2]
+    for load in log.split(" --model ")[1:]:
+        said, finished, _ = load.partition('msg="llama runner started')
         weights = re.search(r'CUDA0 model buffer size|"model weights" (buffer|device)=CUDA0', said)
-        found.append("gpu" if weights and not lost else "cpu")
+        if finished:
+            found.append("gpu" if weights and "failed to initialize CUDA" not in said else "cpu")
     return found

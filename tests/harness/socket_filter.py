@@ -40,7 +40,9 @@ class _Handler(socketserver.BaseRequestHandler):
             path = target.partition("?")[0]
             if not self.server.admits(method, path):
                 status = 403 if method in self.server.allowed else 405
-                self.request.sendall(f"HTTP/1.1 {status} Refused\r\nContent-Length: 0\r\n\r\n".encode())
+                self.request.sendall(
+                    f"HTTP/1.1 {status} Refused\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode()
+                )
                 self.request.recv(65536)
                 return
             docker.connect(self.server.docker_socket)

@@ -37,8 +37,11 @@ def test_a_fallback_is_seen_and_a_sidecar_that_starts_afterwards_cures_it(lab, s
     assert observer.value("model_reported_gpu_memory_ratio") == claim
     assert observer.value("model_gpu_layers_ratio") == 0
     assert observer.value("container_gpu_accessible") == 0
-    assert [(s.labels["cause"], s.value) for s in observer.samples("faults_total") if s.value] == [("gpu_access_lost", 1)]
-    assert (box.log().count(CONTEXT_800) > 0) == (version == "0.9.0")
+    assert [(s.labels["cause"], s.value) for s in observer.samples("faults_total") if s.value] == [
+        ("gpu_access_lost", 1)
+    ]
+    if version == "0.9.0":  # only it prints them, and for five seconds
+        until(lambda: CONTEXT_800 in box.log().rpartition("didn't recover within timeout")[0], every=0.5)
     observer.wait_for("cuda_context_errors_total", box.log().count(CONTEXT_800), code="800")
     assert observer.stop() == 0
     assert box.starts() == 1

@@ -86,6 +86,15 @@ def test_a_long_request_finishes_before_the_restart(lab, start, stream):
     assert box.starts() == 2
 
 
+def test_a_request_that_waits_for_an_eviction_is_not_cut(lab, start):
+    box, sidecar = lab.ollama(), start(*QUICK, "--interval", "1")
+    box.load()
+    box.revoke()
+    sidecar.wait_for_hold("busy")
+    assert box.ask(options={"num_ctx": 512, "num_predict": 5})["done"]
+    sidecar.wait_for_cure()
+
+
 def test_the_drain_gives_up_at_its_timeout(lab, start):
     box = lab.ollama()
     box.load()
@@ -115,6 +124,15 @@ def test_a_broken_driver_leaves_the_server_alone_until_it_is_mended(lab, start, 
     assert (box.starts(), box.placements()[-1], lab.names()) == (2, "gpu", ["box"])
 
 
+def test_nvml_does_not_vouch_for_a_driver_whose_library_the_host_has_replaced(lab, start, tmp_path):
+    box, on_the_host, mounted = lab.ollama(), tmp_path / "libnvidia-ml.so.570.133.07", tmp_path / "mounted"
+    upgrade = f"touch {on_the_host} {mounted} && mount --bind {on_the_host} {mounted} && rm {on_the_host}"
+    box.revoke()
+    sidecar = start(program=("unshare", "-m", "sh", "-c", f"{upgrade} && exec {STAYGPU} run --preflight nvml"))
+    sidecar.wait_for_hold("preflight_failed")
+    assert "driver was replaced" in sidecar.container()["watchdog"]["why"]
+
+
 def test_a_container_that_would_be_deleted_is_not_restarted(lab, start):
     box, sidecar = lab.ollama(options=(*GPU, "--rm")), start(*QUICK)
     box.revoke()
@@ -134,7 +152,7 @@ def test_a_pause_ends_by_itself(lab, start, tmp_path):
 
 
 def test_three_containers_recover_one_at_a_time_and_the_fallback_first(lab, start):
-    boxes = [lab.ollama(name) for name in "abc"]
+    boxes = [lab.ollama(name) for name in ("one", "two", "three")]
     boxes[1].load()
     boxes[1].fall_back()
     boxes[0].revoke()

@@ -7,7 +7,8 @@ from functools import partial
 
 from staygpu_exporter.events import Container, ForbiddenError, HostRead, Listed, RunId, SourceError
 from staygpu_exporter.schedule import has_passed
-from staygpu_exporter.sources.nvml import Nvml
+from staygpu_exporter.sources.nvml import Nvml, library_was_replaced
+from staygpu_exporter.vocabulary import Cause
 from staygpu_watchdog.decision import Preflight
 from staygpu_watchdog.restarters import Restarter
 from staygpu_watchdog.worker import Worker
@@ -17,6 +18,9 @@ _TIDY_GAP = 10
 
 def read_nvml_anew() -> HostRead:
     """A session that is already open may go on answering after the driver has broken."""
+    if library_was_replaced():
+        problem = "the host's driver was replaced; reboot the host or, if its version is the same, restart staygpu"
+        return HostRead(problem=problem, driver_fault=Cause.DRIVER_MISMATCH)
     with closing(Nvml()) as nvml:
         return nvml.read().host
 

@@ -5,7 +5,8 @@ from staygpu_exporter.logs.rules import SIZE, Line, Rule
 from staygpu_exporter.text import plain, size_in
 
 # Text from a model file runs to the end of its line or, where a paste lost the breaks, to the next record.
-_MODEL_TEXT = r"[^\n]{0,600}?(?=\n|\Z|llama_model_loader: |print_info: |llm_load_print_meta: |time=\d{4}-)"
+_NEXT = r"llama_model_loader: |print_info: |llm_load_print_meta: |time=\d{4}-"
+_MODEL_TEXT = rf"(?:(?:(?!{_NEXT}).){{0,600}}+(?=\n|\Z)|.{{0,600}}?(?={_NEXT}|load_tensors: ))"
 _CUDA_TEXT = rf" *(?:({cuda.ANY_TEXT})|(?=\S))"
 
 RULES: tuple[Rule, ...] = (

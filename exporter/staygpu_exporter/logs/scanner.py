@@ -12,7 +12,9 @@ from staygpu_exporter.logs import ggml
 from staygpu_exporter.logs.facts import Fact, Record
 from staygpu_exporter.logs.rules import QUOTED, Fields, Line, Message, Rule
 
-_VALUE = rf'{QUOTED}|[^\s"]*'
+# Where a paste dropped its breaks and left no space, a bare value runs into the next line.
+_BARE = r'(?:[^\s"cglt]++|(?!cuda driver |ggml_cuda_init: |(?:llm_)?load_tensors: |time=\d)[cglt])*+'
+_VALUE = f"{QUOTED}|{_BARE}"
 _KEY = r'[\w.]+|"[\w. ]+"'
 _RECORD = rf"level=\w+ +(source=\S+ +)?msg=({_VALUE})((?: +(?!time=|level=)(?:{_KEY})=(?:{_VALUE}))*)"
 _FIELD = re.compile(rf" ({_KEY})=({_VALUE})")

@@ -1,6 +1,7 @@
 """Asks the NVML child, with a deadline, and replaces it when it hangs or fails."""
 
 import json
+import re
 import select
 import subprocess
 import sys
@@ -29,7 +30,15 @@ _ERRORS = {
     16: ("the GPU needs a reset; reboot the host", Cause.DRIVER_FAULT),
     18: ("the driver's library and its kernel module differ; reboot the host", Cause.DRIVER_MISMATCH),
 }
+_DELETED_LIBRARY = re.compile(r"/libnvidia-ml\.so[\d.]*//deleted ")
 _OWN_LOSS = "staygpu's own container has lost access to the GPU; restarting it cures that"
+
+
+def library_was_replaced() -> bool:
+    """A container keeps the libraries that it started with, so its NVML still works after a driver upgrade."""
+    with suppress(OSError):
+        return bool(_DELETED_LIBRARY.search(Path("/proc/self/mountinfo").read_text(errors="replace")))
+    return False
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,18 @@
  * Any other call is absent, which nvidia-ml-py reports as NVMLError_FunctionNotFound. */
 #include "card.h"
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, GPU_IS_LOST = 15, UNKNOWN = 999 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, GPU_IS_LOST = 15, MISMATCH = 18, UNKNOWN = 999 };
 typedef struct { unsigned pid; bytes_t used; unsigned gpu_instance, compute_instance; } process_t;
 typedef struct { unsigned version; bytes_t total, reserved, free, used; } memory_v2_t;
 #define NEEDS_CARD card_wait(); if (access(LEDGER "/unplugged", F_OK) == 0) return GPU_IS_LOST; if (!card_reachable()) return UNKNOWN
 #define TEXT(value) { snprintf(text, size, value); return SUCCESS; }
 
-int nvmlInitWithFlags(unsigned flags) { NEEDS_CARD; return SUCCESS; }
+/* After an upgrade only the host has the new library. A running container keeps the one that fits the module. */
+int nvmlInitWithFlags(unsigned flags) {
+    NEEDS_CARD;
+    return !strcmp(NODE, "/dev/null") && access(LEDGER "/mismatch", F_OK) == 0 ? MISMATCH : SUCCESS;
+}
+
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(int code) { return code == UNKNOWN ? "Unknown Error" : "Error"; }
