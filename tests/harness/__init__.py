@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 PROJECT = Path(__file__).parents[2]
@@ -37,3 +40,23 @@ def until(condition, within=90, every=0.1):
             problem = error
         time.sleep(every)
     raise AssertionError(f"not true within {within} s" + (f"; last error: {problem}" if problem else ""))
+
+
+@contextmanager
+def serving(handle, host="127.0.0.1"):
+    """An HTTP server that hands each request to `handle`. Gives its HOST:PORT."""
+    methods = dict.fromkeys(("do_GET", "do_HEAD", "do_POST"), handle) | {"log_message": lambda *_: None}
+    with ThreadingHTTPServer((host, 0), type("Handler", (BaseHTTPRequestHandler,), methods)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"{host}:{server.server_address[1]}"
+        finally:
+            server.shutdown()
+
+
+def respond(request, body=b"", status=200, **headers):
+    request.send_response(status)
+    for name, value in ({"Content-Length": len(body)} | headers).items():
+        request.send_header(name, str(value))
+    request.end_headers()
+    request.wfile.write(body)

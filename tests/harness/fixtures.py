@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from tests.harness import lab as labs
+from tests.harness.cluster import Cluster
 from tests.harness.compose import Compose
 from tests.harness.sidecar import Sidecar
 from tests.harness.socket_filter import Filter
@@ -44,6 +45,19 @@ def compose(built_lab, tmp_path):
     yield compose
     print(compose("logs", "--tail", "40", "staygpu", check=False).stdout)
     compose("down", "-v", "-t", "1", check=False)
+
+
+@pytest.fixture(scope="module")
+def node(engine):
+    with Cluster(engine) as node:
+        yield node
+
+
+@pytest.fixture
+def cluster(node):
+    with node.network():
+        yield node
+    node.clear()
 
 
 @pytest.fixture

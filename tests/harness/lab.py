@@ -13,6 +13,8 @@ from tests.harness import PROJECT, fetch, run, until
 
 CACHE = Path(os.environ.get("LAB_CACHE", "/var/tmp/gpulab-cache"))
 GPU = ("--gpus", "all")
+LONG = 4000  # tokens: ten seconds or more
+GATEWAY = "172.17.0.1"  # where a container finds the test, inside the lab's namespace
 IMAGE = "staygpu:0.1.0"
 BASE_IMAGE = re.search(r"FROM (python\S+)", (PROJECT / "Dockerfile").read_text())[1]
 _SWITCHES = ("total", "squeeze", "mismatch", "unplugged", "hang", "xid")
@@ -94,10 +96,8 @@ class Lab:
 
 
 class Box:
-    port = 11434
-
-    def __init__(self, lab, name):
-        self.lab, self.name = lab, name
+    def __init__(self, lab, name, port=11434):
+        self.lab, self.name, self.port = lab, name, port
 
     def inspect(self):
         return json.loads(self.lab.docker("inspect", self.name))[0]

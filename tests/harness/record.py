@@ -3,12 +3,11 @@
 import sys
 import time
 
-from tests.harness import LOGS
+from tests.harness import LOGS, PROJECT, run
 from tests.harness.lab import Lab
 
 
 def record(lab, version):
-    lab.script(version, name="install")
     box = lab.ollama("box", version)
     box.ask()
     box.revoke()
@@ -22,5 +21,6 @@ def record(lab, version):
 
 
 if __name__ == "__main__":
+    run(PROJECT / "tests/lab/install", sys.argv[1])
     with Lab() as lab, lab.network():
         record(lab, sys.argv[1])

@@ -10,10 +10,8 @@ QUICK = ("--probe-interval", "1", "--interval", "1")
 
 
 class LlamaServer(Box):
-    port = 8080
-
     def __init__(self, lab, *arguments, options=GPU):
-        super().__init__(lab, "box")
+        super().__init__(lab, "box", port=8080)
         lab.script("image", IMAGE)
         mount = f"{lab.path}/model/tiny.gguf:/models/tiny.gguf:ro"
         lab.docker("run", "-d", "--name", "box", "-v", mount, *options, IMAGE, "-t", "1", "-c", "512", *arguments)

@@ -1,17 +1,19 @@
 """A recovery costs no request, and waits wherever it could do harm."""
 
+import hashlib
+import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
 
-from tests.harness import STAYGPU, run, until
-from tests.harness.lab import GPU
+from tests.harness import STAYGPU, respond, run, serving, until
+from tests.harness.lab import GATEWAY, GPU, LONG
 
 QUICK = ("--probe-interval", "1")
 ALL_BUT_EXEC = ("-allowGET=.*", "-allowPOST=.*/(restart|start)")
-LONG = 4000  # tokens
 
 
 def test_an_idle_loss_is_cured_before_any_load_at_default_settings(lab, start):
@@ -93,6 +95,41 @@ def test_a_request_that_waits_for_an_eviction_is_not_cut(lab, start):
     sidecar.wait_for_hold("busy")
     assert box.ask(options={"num_ctx": 512, "num_predict": 5})["done"]
     sidecar.wait_for_cure()
+
+
+def test_a_pull_finishes_before_the_restart(lab, start):
+    blob, released = b"{}" + b" " * 1000, threading.Event()
+    layer = {"digest": f"sha256:{hashlib.sha256(blob).hexdigest()}", "size": len(blob)}
+
+    def registry(request):
+        if "/manifests/" in request.path:
+            return respond(request, json.dumps({"schemaVersion": 2, "config": layer, "layers": []}).encode())
+        if request.path == "/data":
+            released.wait(60)
+        return respond(request, blob, Location=f"http://{address}/data")
+
+    box = lab.ollama()
+    with serving(registry, GATEWAY) as address, ThreadPoolExecutor() as pool:
+        pull = pool.submit(box.api, "/api/pull", {"model": f"{address}/library/slow", "insecure": True})
+        until(lambda: 'msg="downloading' in box.log())
+        box.revoke()
+        sidecar = start(*QUICK)
+        until(lambda: "pulling a model" in sidecar.container().get("watchdog", {}).get("why", ""))
+        time.sleep(3)
+        released.set()
+        assert pull.result() == {"status": "success"}
+    sidecar.wait_for_cure()
+
+
+def test_a_restart_that_brings_no_gpu_is_a_failure_and_is_not_repeated(lab, start, socket_filter):
+    box, proxy = lab.ollama(), socket_filter()
+    proxy.admits = lambda _method, path: not (path.endswith("box/restart") and lab.switch("unplugged"))
+    box.revoke()
+    sidecar = start(*QUICK, "--restart-backoff", "0", variables=proxy.variables)
+    sidecar.wait_for("recoveries_total", outcome="failure")
+    sidecar.wait_for_state("degraded")
+    time.sleep(3)
+    assert (box.starts(), sidecar.value("recoveries_total", outcome="success")) == (2, 0)
 
 
 def test_the_drain_gives_up_at_its_timeout(lab, start):

@@ -123,7 +123,7 @@ def shortage(free, asked, *, placed=0, ram="60 GiB"):
     record = "time=2026-01-05T10:00:00.000Z level=INFO source=s.go:1 msg="
     return f"""{record}"inference compute" library=cuda name="L4" total="24.0 GiB"
 {record}"system memory" free="{ram}" free_swap="0 B"
-{record}offload library=cuda layers.model=33 layers.offload=33 memory.available="[{free} GiB]" memory.required.full="9 GiB"
+{record}offload library=cuda layers.offload=33 memory.available="[{free} GiB]" memory.required.full="9 GiB"
 {record}"starting llama server" cmd="ollama runner --model /m.gguf"
 {f"load_tensors: CUDA0 model buffer size = {placed * 1024} MiB" if placed else ""}
 alloc_buffer: allocating {asked * 1024} MiB on device 0: cudaMalloc failed: out of memory

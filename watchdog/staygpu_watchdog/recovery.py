@@ -1,9 +1,10 @@
 """Carries attempts out: writes each step to the journal, and hands the blocking ones to the worker."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import structlog
 
@@ -23,6 +24,7 @@ from staygpu_watchdog.restarters import NotSentError, Restarter
 from staygpu_watchdog.worker import Worker
 
 _FIRST_START_PAUSE, _LONGEST_START_PAUSE = 2, 30
+_Result = TypeVar("_Result")
 
 log = structlog.get_logger()
 
@@ -41,8 +43,7 @@ class Recovery:
         if self._journal.promise(container.name, self._journal.history(container.name).plus(attempt)):
             drained = "yes" if seen.activity.quiet else "gave up waiting"
             log.warning("Restarting it.", container=container.name, quiet=drained, preflight=preflight.detail)
-            work = partial(self._restarter.restart, container)
-            self._worker.start(_job(container.name), work, partial(self._requested, container.name, attempt))
+            self._hand_over(container.name, partial(self._restarter.restart, container), _requested)
 
     def advance(self, snapshot: Snapshot, *, paused: bool) -> None:
         now = snapshot.at
@@ -74,32 +75,22 @@ class Recovery:
             pause = min(max((now - attempt.phase_at) / 2, _FIRST_START_PAUSE), _LONGEST_START_PAUSE)
             if has_passed(pause, self._started_at.get(name), now):
                 self._started_at[name] = now
-                work = partial(self._restarter.start, container)
-                self._worker.start(_job(name), work, partial(self._started, name, attempt))
+                self._hand_over(name, partial(self._restarter.start, container), _started)
         elif attempt.phase is Phase.RELOADING and container.engine:
             # A client that came first has chosen the model's options itself.
             loaded = {model.name for model in seen.models}
             models = [model for model in attempt.models if model.pinned or model.name not in loaded]
-            reload = partial(_reload, ENGINES[container.engine], self._connect(container), models)
-            self._worker.start(_job(name), reload, partial(self._reloaded, name, attempt))
+            self._hand_over(name, partial(_reload, ENGINES[container.engine], self._connect(container), models), _reloaded)
 
-    def _requested(self, name: str, attempt: Attempt, error: SourceError | None, now: float) -> None:
-        if isinstance(error, NotSentError):
-            attempt = attempt.end(Outcome.CANCELLED, f"No restart was sent: {error}.", now)
-        elif isinstance(error, ForbiddenError):
-            attempt = attempt.end(Outcome.REFUSED, f"The restart was refused: {error}.", now)
-        else:
-            attempt = replace(
-                attempt.enter(Phase.REQUESTED, now), detail=f"The restart failed: {error}." if error else ""
-            )
-        self._record(name, attempt)
+    def _hand_over(
+        self, name: str, work: Callable[[], _Result], after: Callable[[Attempt, _Result | SourceError, float], Attempt]
+    ) -> None:
+        def record(result: _Result | SourceError, now: float) -> None:
+            # Read again, since its times move if the clock is set meanwhile.
+            if attempt := self._journal.history(name).open:
+                self._record(name, after(attempt, result, now))
 
-    def _started(self, name: str, attempt: Attempt, error: SourceError | None, _now: float) -> None:
-        if error:
-            self._record(name, replace(attempt, detail=f"The start failed: {error}."))
-
-    def _reloaded(self, name: str, attempt: Attempt, report: str | SourceError, now: float) -> None:
-        self._record(name, attempt.end(Outcome.SUCCESS, plain(f"It has the GPU again. {report}", 500), now))
+        self._worker.start(_job(name), work, record)
 
     def _record(self, name: str, attempt: Attempt) -> None:
         history = self._journal.history(name)
@@ -121,6 +112,22 @@ class Recovery:
 
 def _job(name: str) -> str:
     return f"recover {name}"
+
+
+def _requested(attempt: Attempt, error: SourceError | None, now: float) -> Attempt:
+    if isinstance(error, NotSentError):
+        return attempt.end(Outcome.CANCELLED, f"No restart was sent: {error}.", now)
+    if isinstance(error, ForbiddenError):
+        return attempt.end(Outcome.REFUSED, f"The restart was refused: {error}.", now)
+    return replace(attempt.enter(Phase.REQUESTED, now), detail=f"The restart failed: {error}." if error else "")
+
+
+def _started(attempt: Attempt, error: SourceError | None, _now: float) -> Attempt:
+    return replace(attempt, detail=f"The start failed: {error}.") if error else attempt
+
+
+def _reloaded(attempt: Attempt, report: str | SourceError, now: float) -> Attempt:
+    return attempt.end(Outcome.SUCCESS, plain(f"It has the GPU again. {report}", 500), now)
 
 
 def _reload(engine: Engine, call: Call, models: Sequence[Reload]) -> str:

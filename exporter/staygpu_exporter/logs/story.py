@@ -224,7 +224,8 @@ class Story:
         if run.gpuless:
             return run.gpuless
         evidence = loading.no_gpu or loading.plan.record or last
-        if run.had_gpu and not loading.no_gpu and (loading.plan.gpu_layers == 0 or loading.cuda_ready):
+        none_fitted = loading.cuda_ready if loading.plan.gpu_layers is None else loading.plan.gpu_layers == 0
+        if run.had_gpu and not loading.no_gpu and (none_fitted or loading.did_not_fit):
             return shortage_finding(loading, evidence, run.card_sizes)
         planned = "It planned to use one, but the runner loaded no GPU backend." if loading.plan.gpu_layers else ""
         return run.loss or run.discovery_problem or finding(Cause.NO_GPU, evidence, planned)

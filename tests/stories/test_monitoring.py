@@ -1,0 +1,94 @@
+"""The monitoring profile, with Debian's Prometheus and Alertmanager in place of its images."""
+
+import json
+import re
+import time
+from urllib.parse import urlencode
+
+from tests.harness import PROJECT, fetch, respond, serving, until
+from tests.harness.lab import GATEWAY
+
+DASHBOARD = json.loads((PROJECT / "dashboards/staygpu.json").read_text())
+QUERIES = [(panel["title"], target["expr"]) for panel in DASHBOARD["panels"] for target in panel["targets"]]
+QUERIES += [(annotation["name"], annotation["expr"]) for annotation in DASHBOARD["annotations"]["list"]]
+
+
+def hurry(directory, webhook):
+    """A minute of waiting becomes three seconds. The webhook is set as its comment says."""
+    for name, pattern, replacement in (
+        ("prometheus/staygpu.rules.yml", r"for: (\d+)m", lambda found: f"for: {3 * int(found[1])}s"),
+        ("prometheus/prometheus.yml", "15s", "1s"),
+        ("alertmanager/alertmanager.yml", r"(group_wait|group_interval): \d+m", r"\1: 3s"),
+        ("alertmanager/alertmanager.yml", r"# (webhook_configs.*)example.invalid", rf"\g<1>{webhook}"),
+    ):
+        path = directory / "deploy" / name
+        text, changes = re.subn(pattern, replacement, path.read_text())
+        assert changes
+        path.write_text(text)
+
+
+def ask(route, **parameters):
+    return json.loads(fetch(f"http://127.0.0.1:9090/api/v1/{route}?{urlencode(parameters)}"))["data"]
+
+
+def filled_in(expression):
+    return re.sub(r"\$(instance|container)", ".*", expression).replace("$__rate_interval", "20s")
+
+
+def shown(title):
+    query = filled_in(dict(QUERIES)[title])
+    return [float(series["value"][1]) for series in ask("query", query=query)["result"]]
+
+
+def words_for(title):
+    panel = next(panel for panel in DASHBOARD["panels"] if panel["title"] == title)
+    words = panel["fieldConfig"]["defaults"]["mappings"][0]["options"]
+    return [words[f"{value:.0f}"]["text"] for value in shown(title)]
+
+
+def test_one_incident_is_one_notification_and_every_query_shows_it(compose, tmp_path):
+    notifications = []
+
+    def webhook(request):
+        message = json.loads(request.rfile.read(int(request.headers["Content-Length"])))
+        notifications.append([(alert["labels"]["alertname"], alert["status"]) for alert in message["alerts"]])
+        respond(request)
+
+    with serving(webhook, GATEWAY) as address:
+        hurry(tmp_path, address)
+        for image in re.findall(r"prom/\S+", (PROJECT / "compose.yaml").read_text()):
+            compose.lab.script("image", image)
+        compose.options += ["--profile", "monitoring"]
+        compose.variables["STAYGPU_MODE"] = "observe"
+        began, ollama = time.time(), compose.up("ollama", "staygpu", "prometheus", "alertmanager")
+        until(lambda: words_for("Where each model runs") == ["no model loaded"], every=0.5)
+        ollama.ask()
+        until(lambda: words_for("Where each model runs") == ["gpu"], every=0.5)
+        assert (words_for("State"), words_for("Last restart"), shown("Not ok")) == (["ok"], ["never"], [])
+
+        ollama.fall_back()
+        until(lambda: ask("query", query='ALERTS{alertname="StaygpuWatchdogHeld",alertstate="firing"}')["result"], every=1)
+        assert (words_for("State"), words_for("Where each model runs")) == (["fallback"], ["cpu"])
+        time.sleep(5)
+        assert notifications == [[("StaygpuFallback", "firing")]]
+        compose("restart", "ollama")
+        until(lambda: len(notifications) > 1)
+
+        compose("stop", "staygpu")
+        until(lambda: shown("State") == [] and shown("Blind spots"), every=0.5)
+        compose.variables["STAYGPU_MODE"] = "restart"
+        compose("up", "-d", "staygpu")
+        until(lambda: words_for("State") == ["ok"], every=0.5)
+        ollama.revoke()
+        compose.sidecar.wait_for_cure(ollama.name)
+        time.sleep(5)
+        assert notifications == [[("StaygpuFallback", "firing")], [("StaygpuFallback", "resolved")]]
+
+    assert began * 1000 < shown("Last restart")[0] < time.time() * 1000
+    for title, expression in QUERIES:
+        found = ask("query_range", query=filled_in(expression), start=began, end=time.time(), step=1)["result"]
+        values = {value for series in found for _, value in series["values"]} - {"NaN"}
+        assert values - (set() if title == "Blind spots" else {"0"}), (title, expression)
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        assert ask(f"label/{label}/values", **{"match[]": filled_in(series)})
