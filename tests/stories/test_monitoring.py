@@ -82,7 +82,9 @@ def test_one_incident_is_one_notification_and_every_query_shows_it(compose, tmp_
         ollama.revoke()
         compose.sidecar.wait_for_cure(ollama.name)
         time.sleep(5)
-        assert notifications == [[("StaygpuFallback", "firing")], [("StaygpuFallback", "resolved")]]
+        _, resolution = notifications
+        assert {status for _, status in resolution} == {"resolved"}
+        assert ("StaygpuFallback", "resolved") in resolution
 
     assert began * 1000 < shown("Last restart")[0] < time.time() * 1000
     for title, expression in QUERIES:

@@ -74,7 +74,7 @@ class KubernetesRuntime:
     @contextmanager
     def _calling(self, permission: str) -> Iterator[lightkube.Client]:
         try:
-            self._client = self._client or lightkube.Client(trust_env=False)
+            self._client = self._client or lightkube.Client(lightkube.KubeConfig.from_env(), trust_env=False)
             yield self._client
         except SourceError:
             raise

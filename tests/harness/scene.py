@@ -1,0 +1,41 @@
+"""A made-up moment of the sidecar, in which every metric has a value."""
+
+from staygpu_exporter.assessment import Assessment
+from staygpu_exporter.counts import Counts
+from staygpu_exporter.events import Access, Container, Gpu, HostRead, Listed, Probe, RunId
+from staygpu_exporter.logs.findings import finding
+from staygpu_exporter.placement import Model
+from staygpu_exporter.snapshot import Incident, Snapshot
+from staygpu_exporter.text import GIB
+from staygpu_exporter.vocabulary import Cause, Placement, State
+from staygpu_watchdog.attempt import Attempt, Outcome, Phase
+from staygpu_watchdog.decision import Decision, Reason
+from staygpu_watchdog.history import History
+from staygpu_watchdog.report import Report
+
+NOW = 1_800_000_000
+
+
+def scene(name="ollama", model="llama3.1:8b"):
+    container, lost = Container(name, RunId("id", "2"), True, "ollama", True), finding(Cause.GPU_ACCESS_LOST)
+    seen = Assessment(
+        container,
+        State.FALLBACK,
+        findings=(lost,),
+        models=(Model(model, Placement.CPU, gpu_layers_ratio=0, claimed_gpu_ratio=1),),
+        probe=Probe(Access.DENIED),
+        sources={"logs": None, "api": f"{model} is no JSON", "probe": None},
+    )
+    snapshot = Snapshot(
+        at=NOW,
+        listed=Listed(NOW, (container,)),
+        host=HostRead(NOW, (Gpu("GPU-1", 0, "Simulated GPU", "570.133.07", GIB, 23 * GIB, 24 * GIB, 0.5, 41, 23.0),)),
+        holders={(name, "GPU-1"): GIB},
+        xids={("GPU-1", 31): 1},
+        assessments=(seen,),
+        counts={name: Counts(requests=Counts().requests.plus([0.3, 7]))},
+        incidents=(Incident(name, lost.cause, State.FALLBACK, lost.summary, NOW - 5),),
+    )
+    cured = Attempt(RunId("id", "1"), State.AT_RISK, NOW - 50, NOW - 49, Phase.VERIFYING)
+    history = History().plus(cured.end(Outcome.SUCCESS, f"Reloaded {model}.", NOW - 46))
+    return snapshot, Report(decisions={name: Decision("Only just now.", Reason.BACKOFF)}, histories={name: history})

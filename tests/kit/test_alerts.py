@@ -1,0 +1,98 @@
+"""Every alert, firing and not, through promtool. Series have a sample a minute."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from tests.harness import PROJECT, run
+from tests.harness.fixtures import needs
+
+RULES_FILE = PROJECT / "deploy/prometheus/staygpu.rules.yml"
+RULES = {rule["alert"]: rule for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for rule in group["rules"]}
+ALERTMANAGER = PROJECT / "deploy/alertmanager/alertmanager.yml"
+ON, BRIEFLY, RISES = "1x60", "0x9 1x1 0x50", "0x9 1x50"
+
+
+def state(name, values=ON, pod="a"):
+    return {f'staygpu_container_state{{pod="{pod}", state="{name}"}}': values}
+
+
+def restart(outcome=None, pod="a"):
+    ends = {f'staygpu_recoveries_total{{pod="{pod}", outcome="{o}"}}': RISES if o == outcome else "0x60" for o in ("success", "failure")}
+    return ends | {f'staygpu_restarts_total{{pod="{pod}"}}': RISES}
+
+
+# A name, the series, and the alerts that fire at any time within the hour.
+CASES = [
+    ("all is well", state("ok") | {'up{job="staygpu"}': ON, "staygpu_watched_containers": ON}, []),
+    ("a cured loss", state("fallback", BRIEFLY) | state("ok", "1x9 0x1 1x50") | restart("success"), []),
+    ("a fallback that stays", state("fallback"), ["Fallback"]),
+    ("at risk for long", state("at_risk"), ["GpuAtRisk"]),
+    ("at risk until quiet", state("at_risk", "1x12 0x50"), []),
+    ("a hold", {'staygpu_watchdog_held{reason="budget"}': ON}, ["WatchdogHeld"]),
+    ("a drain", {'staygpu_watchdog_held{reason="busy"}': ON}, []),
+    ("a failed recovery", state("degraded") | restart("failure"), ["RecoveryFailed"]),
+    ("a restart that left it stopped", state("down", RISES) | restart(), ["RecoveryFailed"]),
+    ("stopped on purpose after a cure", state("down", "0x20 1x40") | restart("success"), []),
+    ("another pod's failure", state("down") | state("ok", pod="b") | restart("failure", pod="b"), []),
+    ("three restarts", {"staygpu_restarts_total": "0 1 2 3x57"}, ["RepeatedRestarts"]),
+    ("two restarts, and old ones", {"staygpu_restarts_total": "7 8 9x58"}, []),
+    ("context errors", {'staygpu_cuda_context_errors_total{code="800"}': "0x9 24x50"}, ["ContextErrors"]),
+    ("a counter that starts again", {'staygpu_cuda_context_errors_total{code="800"}': "24x9 0x50"}, []),
+    ("no VRAM", {'staygpu_fault_active{cause="vram_exhausted"}': ON}, ["VramExhausted"]),
+    ("no VRAM, briefly", {'staygpu_fault_active{cause="vram_exhausted"}': BRIEFLY}, []),
+    ("a broken driver", {'staygpu_fault_active{cause="driver_fault"}': ON}, ["Degraded"]),
+    ("one crash", {'staygpu_fault_active{cause="runner_crash"}': "1x15 0x45"}, []),
+    ("off the bus", {'staygpu_gpu_xid_errors_total{xid="79"}': "_x9 1x50"}, ["SeriousXid"]),
+    ("an application's Xid", {'staygpu_gpu_xid_errors_total{xid="31"}': "1+1x60"}, []),
+    ("down", {'up{job="staygpu"}': "0x60"}, ["Down"]),
+    ("down, under another job name", {'up{job="x"}': "1x5 0x55", 'staygpu_build_info{job="x", version="1"}': "1x5"}, ["Down"]),
+    ("someone else's target", {'up{job="node"}': "0x60"}, []),
+    ("stale", {"staygpu_snapshot_timestamp_seconds": "0x60"}, ["Stale"]),
+    ("fresh", {"staygpu_snapshot_timestamp_seconds": "0+60x60"}, []),
+    ("no NVML", {'staygpu_source_up{source="nvml"}': "0x60"}, ["Blind"]),
+    ("no log", {'staygpu_container_source_up{source="logs"}': "0x60"}, ["Blind"]),
+    ("no placement", state("unknown"), ["Blind"]),
+    ("a proxy without exec", {'staygpu_container_source_up{source="probe"}': "0x60"}, []),
+    ("nothing watched", {"staygpu_watched_containers": "0x60"}, ["WatchingNothing"]),
+    ("no Docker", {"staygpu_watched_containers": "0x60", 'staygpu_source_up{source="runtime"}': "0x60"}, ["Blind"]),
+]
+
+
+@pytest.mark.parametrize(("_name", "series", "alerts"), CASES, ids=[case[0] for case in CASES])
+def test_these_alerts_fire_and_no_other(tmp_path, _name, series, alerts):
+    needs("promtool")
+    fired = 'group by (alertname) (max_over_time(ALERTS{alertstate="firing"}[1h]))'
+    expected = [{"labels": f'{{alertname="Staygpu{alert}"}}', "value": 1} for alert in alerts]
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": key, "values": values} for key, values in series.items()],
+        "promql_expr_test": [{"expr": fired, "eval_time": "59m", "exp_samples": expected}],
+    }
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(RULES_FILE)], "tests": [case]}))
+    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "test.yml").stdout
+
+
+def test_every_alert_has_a_case_a_severity_a_summary_and_a_runbook_section():
+    assert set(RULES) == {f"Staygpu{alert}" for *_, alerts in CASES for alert in alerts}
+    sections = re.findall(r"^## (Staygpu\w+)", (PROJECT / "docs/alerts.md").read_text(), re.MULTILINE)
+    assert sections == list(RULES)
+    for name, rule in RULES.items():
+        assert rule["labels"]["severity"] in ("critical", "warning", "info")
+        assert rule["annotations"]["summary"]
+        assert rule["annotations"]["runbook"] == f"docs/alerts.md#{name.lower()}"
+
+
+def test_the_configurations_pass_their_checkers():
+    needs("promtool", "amtool")
+    assert f"{len(RULES)} rules found" in run("promtool", "check", "config", RULES_FILE.with_name("prometheus.yml")).stdout
+    assert "SUCCESS" in run("amtool", "check-config", ALERTMANAGER).stdout
+
+
+@pytest.mark.parametrize(("severity", "receiver"), [("critical", "you"), ("warning", "you"), ("info", "nobody")])
+def test_what_a_client_can_forge_notifies_nobody(severity, receiver):
+    needs("amtool")
+    routed = run("amtool", "config", "routes", "test", f"--config.file={ALERTMANAGER}", f"severity={severity}")
+    assert routed.stdout.strip() == receiver

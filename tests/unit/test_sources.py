@@ -1,0 +1,142 @@
+"""What the sources make of what they are given. No I/O."""
+
+import struct
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from staygpu_exporter.engines import ENGINES
+from staygpu_exporter.engines.engine import Reload
+from staygpu_exporter.events import Container, LogRead, RunId, SourceError
+from staygpu_exporter.logs.cursor import Cursor
+from staygpu_exporter.probe import read_probe
+from staygpu_exporter.sources.docker_container import Surroundings, read_container
+from staygpu_exporter.sources.docker_stream import Chunks, Frames
+from staygpu_exporter.sources.follower import Follower
+from staygpu_exporter.text import stamp_ns
+
+DENIED = "sh: can't open {}: Operation not permitted\n"
+
+
+@pytest.mark.parametrize(
+    ("output", "access"),
+    [
+        ("opened /dev/nvidiactl\nopened /dev/nvidia0\nprobed", "open"),
+        (DENIED.format("/dev/nvidiactl") + "probed", "denied"),
+        ("opened /dev/nvidiactl\n" + DENIED.format("/dev/nvidia0") + "probed", "denied"),
+        ("opened /dev/nvidiactl\nopened /dev/nvidia0\n" + DENIED.format("/dev/nvidia1") + "probed", "open"),
+        ("sh: can't open /dev/nvidiactl: Permission denied\nprobed", "cannot_tell"),
+        ("probed", "cannot_tell"),
+        ("OCI runtime exec failed: operation not permitted", "cannot_tell"),
+    ],
+)
+def test_only_eperm_on_the_device_is_a_loss(output, access):
+    assert read_probe(output, 0).access == access
+
+
+def frame(stream, data):
+    return struct.pack(">BxxxL", stream, len(data)) + data
+
+
+@given(st.lists(st.integers(0, 130)))
+def test_dockers_stream_gives_whole_lines_wherever_it_is_cut(cuts):
+    sent = [frame(2, b"T1 a long "), frame(1, b"T2 between\n"), frame(2, b"T1 line\r\n"), b""]
+    whole = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in sent)
+    chunks, frames = Chunks(), Frames(stamped=True)
+    pieces = (whole[start:end] for start, end in pairwise([0, *sorted(cuts), 999]))
+    assert b"".join(frames.feed(chunks.feed(piece)) for piece in pieces) == b"T2 between\nT1 a long line\r\n"
+    assert chunks.ended
+
+
+def test_the_daemons_own_error_is_no_line_of_the_log():
+    with pytest.raises(SourceError, match="grabbing"):
+        Frames(stamped=True).feed(frame(3, b"Error grabbing logs"))
+
+
+class BrittleRuntime:
+    """Resumes a log inclusively, and breaks each connection after the next number of bytes."""
+
+    def __init__(self, lines, breaks):
+        self.lines, self.breaks = lines, breaks
+
+    def log(self, container, since, *, follow):
+        data = "".join(line for line in self.lines if stamp_ns(line) >= since).encode()
+        yield data[: self.breaks[-1]] if self.breaks else data
+        if self.breaks:
+            raise SourceError(self.breaks.pop())
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=12).map(sorted), st.lists(st.integers(0, 999), max_size=5), st.data())
+def test_each_line_is_counted_once_across_broken_connections_and_a_saved_cursor(seconds, breaks, data):
+    lines = [f"2026-01-05T10:00:0{s}.000000000Z cuda driver library failed to get device context {n}\n" for n, s in enumerate(seconds)]
+    counted_before = data.draw(st.integers(0, len(lines)))
+    cursor, events = Cursor().after("".join(lines[:counted_before])), []
+    box = Container("box", RunId("id", "1"), running=True, engine="ollama", wants_gpu=True)
+    follower = Follower(runtime := BrittleRuntime(lines, breaks), box, cursor, events.append, lambda: None)
+    pauses = iter(range(len(runtime.breaks) + 3, -1, -1))
+    follower._stopped.wait = lambda _: not next(pauses)
+    follower.run()
+    read = [(r.fact.code, bool(event.cursor)) for event in events if isinstance(event, LogRead) for r in event.records]
+    assert read == [(number, number >= counted_before) for number in range(len(lines))]
+
+
+def container(host=(), env=(), labels=(), image="ollama/ollama:0.9.0"):
+    details = {
+        "Id": "id",
+        "Name": "/box",
+        "State": {"Running": True, "StartedAt": "2026-01-05T10:00:00Z", "FinishedAt": "0001-01-01T00:00:00Z"},
+        "Config": {"Image": image, "Env": ["NVIDIA_VISIBLE_DEVICES=all", *env], "Labels": dict(labels)},
+        "HostConfig": dict(host),
+    }
+    return read_container(details, details, Surroundings("systemd"))
+
+
+HOOK = {"DeviceRequests": [{"Driver": "", "Count": -1, "Capabilities": [["gpu"]]}]}
+
+
+@pytest.mark.parametrize(
+    ("host", "env", "wants_gpu", "exposed"),
+    [
+        ({"DeviceRequests": None}, (), False, False),
+        (HOOK, (), True, True),
+        ({"Runtime": "nvidia"}, (), True, True),
+        ({"Runtime": "nvidia"}, ["NVIDIA_VISIBLE_DEVICES=void"], False, False),
+        ({"DeviceRequests": [{"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]}]}, (), True, False),
+        (HOOK | {"Devices": [{"PathOnHost": "/dev/nvidiactl"}]}, (), True, False),
+        ({"Devices": [{"PathOnHost": "/dev/kfd"}]}, (), False, False),
+        (HOOK, ["CUDA_VISIBLE_DEVICES=-1"], False, True),
+        (HOOK, ["OLLAMA_LLM_LIBRARY=cpu"], False, True),
+    ],
+)
+def test_each_way_to_ask_for_a_gpu(host, env, wants_gpu, exposed):
+    box = container(host, env)
+    assert (box.wants_gpu, "daemon-reload" in (box.exposure.permanent_fix or "")) == (wants_gpu, exposed)
+
+
+@pytest.mark.parametrize("label", ["com.docker.swarm.task.id", "io.kubernetes.pod.name", "PODMAN_SYSTEMD_UNIT"])
+def test_what_an_orchestrator_owns_is_not_restarted(label):
+    assert "owns it" in container(labels={label: "x"}).unrestartable
+
+
+@pytest.mark.parametrize(
+    ("image", "engine"),
+    [
+        ("docker.io/ollama/ollama@sha256:5e", "ollama"),
+        ("ghcr.io/ggml-org/llama.cpp:server-cuda-b9222", "llama-server"),
+        ("docker/model-runner:latest-cuda", "model-runner"),
+        ("ghcr.io/open-webui/open-webui:ollama", None),
+        ("someone/ollama-exporter", None),
+    ],
+)
+def test_an_image_names_its_engine(image, engine):
+    assert container(image=image).engine == engine
+
+
+@pytest.mark.parametrize(("version", "with_context"), [("0.24.0", True), ("0.30.0", False), ("1.0.0", False)])
+def test_from_ollama_0_30_a_reload_names_no_context(version, with_context):
+    answers = {"/api/version": {"version": version}, "/api/ps": {"models": [{"name": "a"}]}, "/api/show": {"modelfile": ""}}
+    (model,) = ENGINES["ollama"].loaded_models(lambda path, _body=None: answers[path], {})
+    assert model.reload_with_context == with_context
+    assert ENGINES["ollama"].load_requests(Reload("a"))[0] == ("/api/generate", {"model": "a"})
