@@ -99,8 +99,6 @@ class Pod(Ollama):
 
     def kill_sidecar(self):
         before = self.restarts()["staygpu"]
-        script = (
-            "import psutil\nfor p in psutil.process_iter(): 'staygpu' == p.name() and p.cmdline()[-1] == 'run' and p.kill()"
-        )
+        script = "import psutil; [p.kill() for p in psutil.process_iter() if p.cmdline()[-1:] == ['run']]"
         self.cluster.kubectl("exec", self.name, "-c", "staygpu", "--", "python", "-c", script, check=False)
         until(lambda: self.restarts()["staygpu"] > before, every=0.5)

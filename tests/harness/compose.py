@@ -46,7 +46,9 @@ class Compose:
         image, context = re.search(r"image: (\S+)", (PROJECT / override).read_text())[1], self.directory / "proxy"
         context.mkdir()
         shutil.copy(PROJECT / "tests/harness/socket_filter.py", context)
-        (context / "Dockerfile").write_text(f'FROM {BASE_IMAGE}\nCOPY *.py /\nENTRYPOINT ["python", "/socket_filter.py"]')
+        (context / "Dockerfile").write_text(
+            f'FROM {BASE_IMAGE}\nCOPY *.py /\nENTRYPOINT ["python", "/socket_filter.py"]'
+        )
         self.lab.docker("build", "-q", "-t", image, context)
 
     def refused(self):

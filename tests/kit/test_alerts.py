@@ -20,7 +20,10 @@ def state(name, values=ON, pod="a"):
 
 
 def restart(outcome=None, pod="a"):
-    ends = {f'staygpu_recoveries_total{{pod="{pod}", outcome="{o}"}}': RISES if o == outcome else "0x60" for o in ("success", "failure")}
+    ends = {
+        f'staygpu_recoveries_total{{pod="{pod}", outcome="{o}"}}': RISES if o == outcome else "0x60"
+        for o in ("success", "failure")
+    }
     return ends | {f'staygpu_restarts_total{{pod="{pod}"}}': RISES}
 
 
@@ -48,7 +51,11 @@ CASES = [
     ("off the bus", {'staygpu_gpu_xid_errors_total{xid="79"}': "_x9 1x50"}, ["SeriousXid"]),
     ("an application's Xid", {'staygpu_gpu_xid_errors_total{xid="31"}': "1+1x60"}, []),
     ("down", {'up{job="staygpu"}': "0x60"}, ["Down"]),
-    ("down, under another job name", {'up{job="x"}': "1x5 0x55", 'staygpu_build_info{job="x", version="1"}': "1x5"}, ["Down"]),
+    (
+        "down, under another job name",
+        {'up{job="x"}': "1x5 0x55", 'staygpu_build_info{job="x", version="1"}': "1x5"},
+        ["Down"],
+    ),
     ("someone else's target", {'up{job="node"}': "0x60"}, []),
     ("stale", {"staygpu_snapshot_timestamp_seconds": "0x60"}, ["Stale"]),
     ("fresh", {"staygpu_snapshot_timestamp_seconds": "0+60x60"}, []),
@@ -87,7 +94,9 @@ def test_every_alert_has_a_case_a_severity_a_summary_and_a_runbook_section():
 
 def test_the_configurations_pass_their_checkers():
     needs("promtool", "amtool")
-    assert f"{len(RULES)} rules found" in run("promtool", "check", "config", RULES_FILE.with_name("prometheus.yml")).stdout
+    assert (
+        f"{len(RULES)} rules found" in run("promtool", "check", "config", RULES_FILE.with_name("prometheus.yml")).stdout
+    )
     assert "SUCCESS" in run("amtool", "check-config", ALERTMANAGER).stdout
 
 

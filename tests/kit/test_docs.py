@@ -41,13 +41,21 @@ def test_the_commands():
 
 @pytest.mark.parametrize(
     ("page", "heading", "words"),
-    [("recovery.md", "States", State), ("recovery.md", "Why a restart waits", Reason), ("diagnose.md", "Causes and cures", Cause)],
+    [
+        ("recovery.md", "States", State),
+        ("recovery.md", "Why a restart waits", Reason),
+        ("diagnose.md", "Causes and cures", Cause),
+    ],
 )
 def test_every_public_word_is_explained(page, heading, words):
     assert sorted(row[0][0] for row in table(page, heading)) == sorted(words)
 
 
-@pytest.mark.parametrize("page", [PROJECT / "README.md", *PROJECT.glob("docs/*.md"), *PROJECT.glob("tests/**/*.md")], ids=lambda page: str(page.relative_to(PROJECT)))
+@pytest.mark.parametrize(
+    "page",
+    [PROJECT / "README.md", *PROJECT.glob("docs/*.md"), *PROJECT.glob("tests/**/*.md")],
+    ids=lambda page: str(page.relative_to(PROJECT)),
+)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

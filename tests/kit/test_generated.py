@@ -10,7 +10,9 @@ from tests.harness import PROJECT, run
 MONITORING = PROJECT / "deploy/kubernetes/components/monitoring"
 
 
-@pytest.mark.parametrize("made", [PROJECT / "dashboards/staygpu.json", MONITORING / "prometheusrule.yaml"], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "made", [PROJECT / "dashboards/staygpu.json", MONITORING / "prometheusrule.yaml"], ids=lambda path: path.name
+)
 def test_a_generated_file_agrees_with_its_generator(made):
     assert run(sys.executable, made.with_name("generate.py")).stdout == made.read_text(), "run `make generate`"
 
@@ -18,7 +20,9 @@ def test_a_generated_file_agrees_with_its_generator(made):
 def test_the_dashboard_keeps_apart_pods_whose_containers_share_a_name():
     for panel in json.loads((PROJECT / "dashboards/staygpu.json").read_text())["panels"]:
         for target in panel["targets"]:
-            assert all("instance, namespace, pod" in kept for kept in re.findall(r"\b(?:by|on) \((.*?)\)", target["expr"]))
+            assert all(
+                "instance, namespace, pod" in kept for kept in re.findall(r"\b(?:by|on) \((.*?)\)", target["expr"])
+            )
             assert target.get("format") == "table" or "{{pod}}" in target["legendFormat"]
 
 

@@ -30,7 +30,13 @@ def test_hostile_names_stay_text_and_the_page_fits_a_phone_in_the_dark_and_refre
     def page(expression):
         return browser.execute_script(f"return {expression}")
 
-    for words in (CONTAINER, MODEL, "although the server says 100% GPU", "The restart waits (backoff)", "1.0 GiB of 24.0"):
+    for words in (
+        CONTAINER,
+        MODEL,
+        "although the server says 100% GPU",
+        "The restart waits (backoff)",
+        "1.0 GiB of 24.0",
+    ):
         assert words in page("document.body.innerText")
     assert (browser.title, page("document.querySelectorAll('img, script').length")) == ("fallback · staygpu", 0)
     assert page("performance.getEntriesByType('resource').length") == 0

@@ -43,7 +43,14 @@ def test_without_pid_host_and_as_its_default_user_it_still_drains(built_lab):
     box, socket = built_lab.ollama(), built_lab.socket
     box.load()
     box.fall_back()
-    options = ("--group-add", socket.stat().st_gid, "-v", f"{socket}:/var/run/docker.sock", "-p", "127.0.0.1:11487:11487")
+    options = (
+        "--group-add",
+        socket.stat().st_gid,
+        "-v",
+        f"{socket}:/var/run/docker.sock",
+        "-p",
+        "127.0.0.1:11487:11487",
+    )
     sidecar = Endpoint("http://127.0.0.1:11487/")
     with ThreadPoolExecutor() as pool:
         request = pool.submit(box.ask, LONG)
@@ -85,4 +92,7 @@ def test_the_restarting_tier_cures_its_container_and_reaches_no_other(compose):
 def test_behind_a_proxy_the_sidecar_has_neither_root_nor_the_socket(compose, tier):
     compose.options += ["-f", "compose.yaml", "-f", f"deploy/proxy/{tier}.yaml"]
     service = json.loads(compose("config", "--format", "json").stdout)["services"]["staygpu"]
-    assert (service["user"], [volume["target"] for volume in service["volumes"]]) == ("65534:65534", ["/var/lib/staygpu"])
+    assert (service["user"], [volume["target"] for volume in service["volumes"]]) == (
+        "65534:65534",
+        ["/var/lib/staygpu"],
+    )

@@ -59,7 +59,8 @@ def test_one_incident_is_one_notification_and_every_query_shows_it(compose, tmp_
         for image in re.findall(r"prom/\S+", (PROJECT / "compose.yaml").read_text()):
             compose.lab.script("image", image)
         compose.options += ["--profile", "monitoring"]
-        compose.variables["STAYGPU_MODE"] = "observe"
+        compose.lab.script("image", "ollama/ollama:0.9.0")  # which logs context errors
+        compose.variables |= {"STAYGPU_MODE": "observe", "OLLAMA_VERSION": "0.9.0"}
         began, ollama = time.time(), compose.up("ollama", "staygpu", "prometheus", "alertmanager")
         until(lambda: words_for("Where each model runs") == ["no model loaded"], every=0.5)
         ollama.ask()
@@ -67,7 +68,9 @@ def test_one_incident_is_one_notification_and_every_query_shows_it(compose, tmp_
         assert (words_for("State"), words_for("Last restart"), shown("Not ok")) == (["ok"], ["never"], [])
 
         ollama.fall_back()
-        until(lambda: ask("query", query='ALERTS{alertname="StaygpuWatchdogHeld",alertstate="firing"}')["result"], every=1)
+        until(
+            lambda: ask("query", query='ALERTS{alertname="StaygpuWatchdogHeld",alertstate="firing"}')["result"], every=1
+        )
         assert (words_for("State"), words_for("Where each model runs")) == (["fallback"], ["cpu"])
         time.sleep(5)
         assert notifications == [[("StaygpuFallback", "firing")]]

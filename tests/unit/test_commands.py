@@ -115,10 +115,17 @@ def test_a_crowd_of_idle_slow_and_deaf_clients_starves_neither_a_scrape_nor_the_
 
 @pytest.mark.parametrize(
     ("log", "status", "first_word"),
-    [(LOST, 1, "FAULT:"), (LOGS / "composed-0.32-healthy.log", 0, "HEALTHY:"), (LOGS / "expected.json", 2, "INCONCLUSIVE:")],
+    [
+        (LOST, 1, "FAULT:"),
+        (LOGS / "composed-0.32-healthy.log", 0, "HEALTHY:"),
+        (LOGS / "expected.json", 2, "INCONCLUSIVE:"),
+    ],
 )
 def test_diagnose_gives_the_verdict_first_and_in_its_exit_status(log, status, first_word):
-    from_file, from_pipe = run(STAYGPU, "diagnose", log, check=False), run(STAYGPU, "diagnose", "-", input=log.read_text(), check=False)
+    from_file, from_pipe = (
+        run(STAYGPU, "diagnose", log, check=False),
+        run(STAYGPU, "diagnose", "-", input=log.read_text(), check=False),
+    )
     assert (from_file.returncode, from_file.stdout.split()[0], from_file.stderr) == (status, first_word, "")
     assert from_pipe.stdout == from_file.stdout
 
@@ -138,6 +145,8 @@ def test_the_json_report_has_its_keys_and_no_secret_or_escape():
 def test_a_long_read_shows_progress_on_a_terminal():
     screen, terminal = pty.openpty()
     os.set_blocking(screen, False)
-    with subprocess.Popen([STAYGPU, "diagnose"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=terminal) as process:
+    with subprocess.Popen(
+        [STAYGPU, "diagnose"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=terminal
+    ) as process:
         assert until(lambda: process.stdin.write(LOST.read_bytes()) and os.read(screen, 99)).startswith(b"\rRead ")
         process.communicate()

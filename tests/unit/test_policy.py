@@ -22,7 +22,9 @@ BUSY = Activity(busy="it is computing")
 
 
 def tried(*seconds_ago, outcome=Outcome.SUCCESS, phase=Phase.VERIFYING):
-    return History(tuple(Attempt(BOX.run, State.FALLBACK, NOW - ago, NOW - ago, phase, outcome=outcome) for ago in seconds_ago))
+    return History(
+        tuple(Attempt(BOX.run, State.FALLBACK, NOW - ago, NOW - ago, phase, outcome=outcome) for ago in seconds_ago)
+    )
 
 
 def decision(**changes):
@@ -107,7 +109,9 @@ def test_old_evidence_is_renewed_first(changes, step):
     assert decision(**changes).steps[-1] is step
 
 
-@pytest.mark.parametrize(("label", "flag", "held"), [("restart", "observe", False), ("observe", "restart", True), ("typo", "restart", True)])
+@pytest.mark.parametrize(
+    ("label", "flag", "held"), [("restart", "observe", False), ("observe", "restart", True), ("typo", "restart", True)]
+)
 def test_a_label_overrides_the_mode_and_a_wrong_one_only_observes(label, flag, held):
     seen = replace(LOST, container=replace(BOX, mode=label))
     assert (decide(seen, Situation(preflight=PASSED), Limits(flag), NOW).held is Reason.OBSERVE_MODE) == held

@@ -68,9 +68,16 @@ class BrittleRuntime:
             raise SourceError(self.breaks.pop())
 
 
-@given(st.lists(st.integers(1, 4), min_size=1, max_size=12).map(sorted), st.lists(st.integers(0, 999), max_size=5), st.data())
+@given(
+    st.lists(st.integers(1, 4), min_size=1, max_size=12).map(sorted),
+    st.lists(st.integers(0, 999), max_size=5),
+    st.data(),
+)
 def test_each_line_is_counted_once_across_broken_connections_and_a_saved_cursor(seconds, breaks, data):
-    lines = [f"2026-01-05T10:00:0{s}.000000000Z cuda driver library failed to get device context {n}\n" for n, s in enumerate(seconds)]
+    lines = [
+        f"2026-01-05T10:00:0{s}.000000000Z cuda driver library failed to get device context {n}\n"
+        for n, s in enumerate(seconds)
+    ]
     counted_before = data.draw(st.integers(0, len(lines)))
     cursor, events = Cursor().after("".join(lines[:counted_before])), []
     box = Container("box", RunId("id", "1"), running=True, engine="ollama", wants_gpu=True)
@@ -136,7 +143,11 @@ def test_an_image_names_its_engine(image, engine):
 
 @pytest.mark.parametrize(("version", "with_context"), [("0.24.0", True), ("0.30.0", False), ("1.0.0", False)])
 def test_from_ollama_0_30_a_reload_names_no_context(version, with_context):
-    answers = {"/api/version": {"version": version}, "/api/ps": {"models": [{"name": "a"}]}, "/api/show": {"modelfile": ""}}
+    answers = {
+        "/api/version": {"version": version},
+        "/api/ps": {"models": [{"name": "a"}]},
+        "/api/show": {"modelfile": ""},
+    }
     (model,) = ENGINES["ollama"].loaded_models(lambda path, _body=None: answers[path], {})
     assert model.reload_with_context == with_context
     assert ENGINES["ollama"].load_requests(Reload("a"))[0] == ("/api/generate", {"model": "a"})

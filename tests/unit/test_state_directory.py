@@ -46,7 +46,9 @@ def test_format_1_opens_whole(tmp_path):
     assert (counted.run, counted.cursor.repeats, counted.causes) == (RunId("id", "2"), 2, {Cause.GPU_ACCESS_LOST})
 
 
-@pytest.mark.parametrize("damage", [b"", b"\xff{", b"[]", b'{"format": 1}', b"[" * 10**5], ids=lambda data: repr(data[:12]))
+@pytest.mark.parametrize(
+    "damage", [b"", b"\xff{", b"[]", b'{"format": 1}', b"[" * 10**5], ids=lambda data: repr(data[:12])
+)
 def test_a_damaged_journal_is_kept_aside_and_reported_and_none_is_overwritten(tmp_path, damage):
     for number in (1, 2):
         (tmp_path / "journal.json").write_bytes(damage)

@@ -80,7 +80,9 @@ class Recovery:
             # A client that came first has chosen the model's options itself.
             loaded = {model.name for model in seen.models}
             models = [model for model in attempt.models if model.pinned or model.name not in loaded]
-            self._hand_over(name, partial(_reload, ENGINES[container.engine], self._connect(container), models), _reloaded)
+            self._hand_over(
+                name, partial(_reload, ENGINES[container.engine], self._connect(container), models), _reloaded
+            )
 
     def _hand_over(
         self, name: str, work: Callable[[], _Result], after: Callable[[Attempt, _Result | SourceError, float], Attempt]

@@ -1,0 +1,79 @@
+"""Readings of a process and its children."""
+
+import http.client
+import os
+import statistics
+import subprocess
+import time
+from contextlib import closing, suppress
+
+import psutil
+
+from tests.harness import until
+from tests.harness.lab import GPU, IMAGE
+from tests.harness.sidecar import Endpoint
+
+MIB = 2**20
+
+
+def family(pid):
+    return [process := psutil.Process(pid), *process.children(recursive=True)]
+
+
+def cpu_seconds(pid):
+    return sum(sum(process.cpu_times()[:4]) for process in family(pid))
+
+
+def pss_mib(pid):
+    total = 0
+    for process in family(pid):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / MIB
+
+
+def host_cpu_seconds():
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
+
+
+def run_to_the_end(*command):
+    """Its output, its CPU seconds and its peak memory in MiB."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        output = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+    return output, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def scrape_ms(port, expected, count=200, pause=0.0):
+    """The median, over one connection as Prometheus keeps it."""
+    times = []
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        for _ in range(count):
+            time.sleep(pause)
+            began = time.perf_counter()
+            connection.request("GET", "/metrics")
+            body = connection.getresponse().read()
+            times.append(time.perf_counter() - began)
+            assert expected.encode() in body
+    return statistics.median(times) * 1000
+
+
+class Imaged(Endpoint):
+    """The sidecar as users run it. In its image it shares no memory with the benchmark's own Python."""
+
+    port = 11487
+
+    def __init__(self, lab, *flags):
+        super().__init__(f"http://127.0.0.1:{self.port}/")
+        self.lab = lab
+        options = ("--pid", "host", "--network", "host", "-u", "0", "-v", f"{lab.socket}:/var/run/docker.sock")
+        lab.docker("run", "-d", "--name", "sidecar", *GPU, *options, IMAGE, "run", *flags)
+        until(self.status)
+
+    @property
+    def pid(self):
+        return int(self.lab.docker("inspect", "-f", "{{.State.Pid}}", "sidecar"))
+
+    def close(self):
+        self.lab.docker("rm", "-f", "sidecar")
