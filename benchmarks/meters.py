@@ -4,6 +4,7 @@ import http.client
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 from contextlib import closing, suppress
 
@@ -38,11 +39,14 @@ def host_cpu_seconds():
 
 
 def run_to_the_end(*command):
-    """Its output, its CPU seconds and its peak memory in MiB."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        output = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    return output, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    """Its output, its CPU seconds and its peak memory in MiB. The kernel's own peak would include the parent's."""
+    with tempfile.TemporaryFile("w+") as output, psutil.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as process:
+        peak = 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+        output.seek(0)
+        return output.read(), ended[2].ru_utime + ended[2].ru_stime, peak / MIB
 
 
 def scrape_ms(port, expected, count=200, pause=0.0):

@@ -61,5 +61,6 @@ def time_text(seconds: float) -> str:
 def plain(text: object, limit: int = 300) -> str:
     """Someone else's text as one short line, without control characters or a URL's credentials."""
     line = _URL_CREDENTIALS.sub("", " ".join(str(text)[: limit * 8].split()))
-    line = "".join(character if character.isprintable() else "?" for character in line[: limit + 1])
+    if not line.isprintable():
+        line = "".join(character if character.isprintable() else "?" for character in line[: limit + 1])
     return line if len(line) <= limit else line[: limit - 3] + "..."

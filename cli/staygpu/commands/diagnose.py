@@ -14,7 +14,7 @@ from staygpu_exporter.diagnosis import Verdict, diagnose
 from staygpu_exporter.events import SourceError
 from staygpu_exporter.text import plain, size_text
 
-_CHUNK = 2**18
+_CHUNK = 2**16
 _EXIT = {Verdict.HEALTHY: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 2}
 
 

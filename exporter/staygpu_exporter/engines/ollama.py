@@ -13,7 +13,8 @@ from staygpu_exporter.text import integer_in, plain, size_in, sizes_in, stamp_se
 from staygpu_exporter.vocabulary import Cause
 
 _CONTEXT_ERROR = r"cuda driver library failed to get (?:primary )?device context (\d{1,4})"
-_ACCESS = rf'[^\n"]{{0,200}}(?:{QUOTED})?'
+# The first choice is ten times as fast, and takes a line that is too short to hold a second record.
+_ACCESS = rf'(?:.{{0,120}}+(?<=")(?=\n)|[^\n"]{{0,200}}(?:{QUOTED})?)'
 _HIDES_GPUS = re.compile(r"CUDA_VISIBLE_DEVICES:-1\b|OLLAMA_LLM_LIBRARY:cpu")
 _LLAMA_SERVER_ERA = (0, 30)
 _PINNED_AFTER = stamp_seconds("2200-01-01T00:00:00Z") or 0  # "forever" is 292 years from now
@@ -239,7 +240,7 @@ _FAILURES: tuple[Rule, ...] = (
 
 _TRAFFIC: tuple[Rule, ...] = (
     Line(
-        rf"\[GIN\] ({_ACCESS}(?:\n(?:\d[^ \n]* )?\[GIN\] {_ACCESS}){{0,2000}})",
+        rf"\[GIN\] ({_ACCESS}(?:\n(?:\d[^ \n]* )?\[GIN\] {_ACCESS}){{0,2000}}+)",
         facts.AccessLines,
         '[GIN] 2026/02/10 - 08:30:00 | 200 |  1.204881322s |      172.18.0.3 | POST     "/api/chat"',
     ),

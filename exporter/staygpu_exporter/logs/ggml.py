@@ -6,7 +6,7 @@ from staygpu_exporter.text import plain, size_in
 
 # Text from a model file runs to the end of its line or, where a paste lost the breaks, to the next record.
 _NEXT = r"llama_model_loader: |print_info: |llm_load_print_meta: |time=\d{4}-"
-_MODEL_TEXT = rf"(?:(?:(?!{_NEXT}).){{0,600}}+(?=\n|\Z)|.{{0,600}}?(?={_NEXT}|load_tensors: ))"
+_MODEL_TEXT = rf"(?:(?:[^lpt\n]{{1,60}}+|(?!{_NEXT}).){{0,200}}+(?=\n|\Z)|.{{0,600}}?(?={_NEXT}|load_tensors: ))"
 _CUDA_TEXT = rf" *(?:({cuda.ANY_TEXT})|(?=\S))"
 
 RULES: tuple[Rule, ...] = (
@@ -78,5 +78,10 @@ RULES: tuple[Rule, ...] = (
     ),
 )
 
-# Whoever made the model file chose the rest of these lines.
-MODEL_METADATA = (rf"- kv +\d+: {_MODEL_TEXT}", rf"general\.\w+ += {_MODEL_TEXT}", rf"token += \d+ '{_MODEL_TEXT}")
+# Whoever made the model file chose the rest of these lines. They are most of a load, so a run of them is one match.
+MODEL_METADATA = (
+    rf"- kv +\d+: {_MODEL_TEXT}(?:\nllama_model_loader: - kv +\d+: (?! *general\.name ){_MODEL_TEXT})*+",
+    rf"print_info: {_MODEL_TEXT}(?:\nprint_info: {_MODEL_TEXT})*+",
+    rf"general\.\w+ += {_MODEL_TEXT}",
+    rf"token += \d+ '{_MODEL_TEXT}",
+)

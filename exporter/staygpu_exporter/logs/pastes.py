@@ -13,12 +13,13 @@ from staygpu_exporter.logs.lines import Lines
 _TEXT_KEYS = ("log", "MESSAGE", "message", "line", "textPayload", "body")
 _DOCKER_SPLITS_AT = 16_000  # 16 KiB, less a margin for characters of several bytes
 _CRI_LINE = re.compile(r"\S+ std(?:out|err) ([PF]) ")
+_CRI_PART = re.compile(r"P (?<=std(?:out|err) P )")
 _JSON_START = re.compile(r'\{\s*"')
 _JSON = json.JSONDecoder(strict=False)
 _INLINE_CODE = re.compile(r"(?<!`)`[^`\n]{1,200}`(?!`)")
 _PROSE = re.compile(r"[^\W\d]{2,} [^\W\d]+")
 
-# A character that must be there, which is quick to look for; a pattern; and its replacement.
+# Text that must be there, and whose first character is quick to look for; a pattern; and its replacement.
 _REWRITES = tuple(
     (sign, re.compile(pattern), replacement)
     for sign, pattern, replacement in (
@@ -53,7 +54,7 @@ class _Unwrapper:
         self._breaks_owed = 0
 
     def unwrap(self, block: str) -> str:
-        if not (self._breaks_owed or "stderr P " in block or "stdout P " in block or _JSON_START.search(block)):
+        if not (self._breaks_owed or _CRI_PART.search(block) or _JSON_START.search(block)):
             return block
         *whole, rest = block.split("\n")
         return "".join(self._line(line, "\n") for line in whole) + self._line(rest, "")
@@ -99,7 +100,7 @@ def _text_of(entry: dict[str, Any]) -> str | None:
 
 
 def _rewrite(block: str) -> str:
-    if any(sign in block for sign, _, _ in _REWRITES) or "`" in block:
+    if any(sign[0] in block and sign in block for sign, _, _ in _REWRITES) or "`" in block:
         return "\n".join(map(_rewrite_line, block.split("\n")))
     return block
 

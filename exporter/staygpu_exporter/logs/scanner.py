@@ -7,6 +7,7 @@ scan consumes each record whole, its quoted values included, so an error quoted 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from staygpu_exporter.logs import ggml
 from staygpu_exporter.logs.facts import Fact, Record
@@ -51,7 +52,7 @@ class Scanner:
         patterns = [*(rule.pattern for _, rule in self._lines), _RECORD, *ggml.MODEL_METADATA, *_QUOTED_VALUES]
         self._any_record = _any_of(patterns)
         self._any_message = _any_of([rule.pattern for _, rule in self._messages])
-        self._first_groups = [0, *self._any_record.groupindex.values()]
+        self._groups = [range(a + 1, b) for a, b in pairwise([0, *self._any_record.groupindex.values()])]
 
     def scan(self, text: str, first_line: int = 1) -> Iterator[Record]:
         if "\x1b" in text:
@@ -71,7 +72,7 @@ class Scanner:
             index = _choice(found)
             if index > len(self._lines):
                 continue
-            groups = found.groups()[self._first_groups[index] : self._first_groups[index + 1] - 1]
+            groups = map(found.group, self._groups[index])
             if index < len(self._lines):
                 engine, rule = self._lines[index]
                 if fact := rule.fact(*groups):
