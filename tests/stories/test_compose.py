@@ -1,11 +1,13 @@
 """The image, under the shipped Compose files."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
-from tests.harness import until
+from tests.harness import PROJECT, until
 from tests.harness.lab import GPU, IMAGE, LONG
 from tests.harness.sidecar import Endpoint
 
@@ -37,6 +39,18 @@ def test_the_shipped_file_cures_a_fallback_and_then_the_sidecar_itself(compose):
     assert compose.lab.docker("inspect", "-f", "{{.RestartCount}}", compose.own) == "1"
     assert compose.staygpu("status").returncode == 0
     until(lambda: "(healthy)" in compose.lab.docker("ps", "-f", f"name={compose.own}"), every=1)
+
+
+def test_the_readmes_block_finds_an_ollama_that_already_runs(compose, tmp_path):
+    block = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (PROJECT / "README.md").read_text(), re.DOTALL)[1])
+    ours = block["services"]["staygpu"]
+    ours |= {"build": ".", "volumes": [f"{compose.lab.socket}:/var/run/docker.sock", *ours["volumes"][1:]]}
+    block["services"]["ollama"] = {"image": "ollama/ollama:0.24.0", "gpus": "all"}
+    (tmp_path / "compose.yaml").write_text(json.dumps(block | {"name": "staygpu"}))
+    ollama = compose.up()
+    ollama.load()
+    compose.sidecar.wait_for("model_placement", container_name=ollama.name, placement="gpu")
+    assert compose.sidecar.status()["warnings"] == []
 
 
 def test_without_pid_host_and_as_its_default_user_it_still_drains(built_lab):
