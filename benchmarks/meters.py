@@ -40,7 +40,10 @@ def host_cpu_seconds():
 
 def run_to_the_end(*command):
     """Its output, its CPU seconds and its peak memory in MiB. The kernel's own peak would include the parent's."""
-    with tempfile.TemporaryFile("w+") as output, psutil.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as process:
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        psutil.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as process,
+    ):
         peak = 0
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             peak = max(peak, process.memory_info().rss)
