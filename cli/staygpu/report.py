@@ -14,12 +14,17 @@ from staygpu.terminal import paragraph
 from staygpu_exporter.diagnosis import Diagnosis, Repeated, Verdict
 from staygpu_exporter.logs.advice import MEANING
 from staygpu_exporter.logs.load import Load
+from staygpu_exporter.text import size_text
 from staygpu_exporter.vocabulary import Cause, Placement, State
 
 _MOST_ROWS = 12
 _COLOURS = {Verdict.HEALTHY: "green", Verdict.FAULT: "red", Verdict.INCONCLUSIVE: "yellow"}
+_MAY_BE_LOST = (
+    "Since its last load on the GPU, the server has failed to read the card's free memory. A slow card does that, and "
+    "so does a lost one. `staygpu doctor` tells which."
+)
 _AT_THE_END = {
-    State.FALLBACK: "When the log ends, models load on the CPU. A restart cures this.",
+    State.FALLBACK: "When the log ends, models load on the CPU or not at all. A restart cures this.",
     State.AT_RISK: "When the log ends, the next model will load on the CPU. A restart cures this.",
     State.DEGRADED: "When the log ends, a fault remains.",
     State.OK: "By the end of the log it is over.",
@@ -91,6 +96,8 @@ class TextReport:
     def add_load(self, load: Load) -> None:
         self._placements[load.placement] += 1
         text = f"{_where(load):<30} {load.title or load.model or ''}".rstrip()
+        if load.placement is Placement.PARTIAL and load.free is not None:
+            text += f"  ({size_text(load.free)} of VRAM was free)"
         if self._rows and self._rows[-1].text == text:
             self._rows[-1].count += 1
         else:
@@ -101,6 +108,8 @@ class TextReport:
         click.secho(heading, fg=_COLOURS[diagnosis.verdict], bold=True)
         if diagnosis.engine:
             click.echo(f"Server: {diagnosis.engine} {diagnosis.version or '(version not shown)'}")
+        if diagnosis.may_be_lost:
+            click.echo(paragraph(_MAY_BE_LOST))
         for line in (*self._loads(), *_findings(diagnosis)):
             click.echo(line)
 
@@ -114,10 +123,12 @@ class TextReport:
             return "The server is set up to use the CPU only."
         if not self._placements:
             return "The server found its GPU. The log shows no finished model load."
-        partial = " A model that is partly on the CPU is slower; a smaller model or context may fit whole."
-        return "Each model went to the GPU, or to the CPU by request." + (
-            partial if self._placements[Placement.PARTIAL] else ""
-        )
+        said = "Each model went to the GPU, or to the CPU by request."
+        if self._placements[Placement.PARTIAL]:
+            said += " One that is partly on the CPU is slower: free more VRAM, or use a smaller model or context."
+        if self._placements[Placement.CPU] and diagnosis.engine == "llama-server":
+            said += " Older builds of llama-server use the CPU unless they are given `-ngl 99`."
+        return said
 
     def _loads(self) -> Iterator[str]:
         if not self._rows:

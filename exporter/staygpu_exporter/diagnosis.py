@@ -9,6 +9,8 @@ from enum import StrEnum
 from staygpu_exporter.engines import scanner
 from staygpu_exporter.logs import cuda, facts
 from staygpu_exporter.logs.decoding import UnreadableError, decode
+from staygpu_exporter.logs.exports import unexport
+from staygpu_exporter.logs.facts import Record
 from staygpu_exporter.logs.findings import Finding
 from staygpu_exporter.logs.load import Load
 from staygpu_exporter.logs.pastes import unpaste
@@ -17,6 +19,8 @@ from staygpu_exporter.vocabulary import Cause, Placement, State, state_of
 
 _MOST_EXAMPLES = 3
 _GIVE_UP_ON_BINARY_AFTER = 2**22  # characters
+_MOST_SERVERS = 64
+_SPEAKER = re.compile(r"(?:^| )([A-Za-z][\w.-]*) +\| |\[pod/\S+\] ")  # as Compose and kubectl name one
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\ufffd]")
 _COLLECT = (
     "Collect both of the server's streams, from its start through a model load: "
@@ -39,6 +43,8 @@ class Repeated:
     last_line: int = 0
 
     def add(self, found: Finding) -> None:
+        if any(found is known for known in self.examples):  # one line can explain many loads
+            return
         self.count, self.last_line = self.count + 1, max(self.last_line, found.line)
         if len(self.examples) < _MOST_EXAMPLES and all(_kind(found) != _kind(known) for known in self.examples):
             self.examples.append(found)
@@ -57,6 +63,7 @@ class Diagnosis:
     context_errors: dict[str, int]
     findings: list[Repeated]
     cpu_only: bool = False
+    may_be_lost: bool = False  # a hint at the end, which a slow card also gives
     collect: str | None = None  # why nothing can be said, and what to bring instead
 
     @property
@@ -68,7 +75,7 @@ def diagnose(chunks: Iterator[bytes], on_load: Callable[[Load], None]) -> Diagno
     """Loads are handed over as they end, since a log can hold any number of them."""
     reader = _Reader(on_load)
     try:
-        for block in unpaste(decode(chunks)):
+        for block in unpaste(unexport(decode(chunks))):
             reader.read(block)
         return reader.judge()
     except UnreadableError as error:
@@ -80,6 +87,7 @@ class _Reader:
     def __init__(self, on_load: Callable[[Load], None]) -> None:
         self._on_load = on_load
         self._story = Story()
+        self._stories: dict[str, Story] = {}  # by speaker, where several servers share the log
         self._findings: dict[tuple[Cause, str], Repeated] = {}
         self._context_errors: Counter[str] = Counter()
         self._placements: set[Placement] = set()
@@ -94,11 +102,20 @@ class _Reader:
                 self._saw_more = True
             if isinstance(record.fact, facts.ContextError):
                 self._context_errors[cuda.label_of(record.fact.code)] += 1
+            self._turn_to_the_speaker(record)
             self._note(self._story.read(record))
         self._line, self._size = self._line + block.count("\n"), self._size + len(block)
         self._start += block.lstrip()[: 1000 - len(self._start)]
         if self._size > _GIVE_UP_ON_BINARY_AFTER:
             self._refuse_binary()
+
+    def _turn_to_the_speaker(self, record: Record) -> None:
+        """A name counts as a server's only once a server has started under it."""
+        if ("| " in record.prefix or "[pod/" in record.prefix) and (speaker := _SPEAKER.search(record.prefix)):
+            name = speaker[1] or speaker[0]
+            if isinstance(record.fact, facts.ServerStarted | facts.Configured) and len(self._stories) < _MOST_SERVERS:
+                self._stories.setdefault(name, Story() if self._stories else self._story)
+            self._story = self._stories.get(name, self._story)
 
     def _refuse_binary(self) -> None:
         if not (self._saw_access or self._saw_more) and len(_NOT_TEXT.findall(self._start)) > len(self._start) / 10:
@@ -117,27 +134,22 @@ class _Reader:
         self._refuse_binary()
         if not self._start:
             raise UnreadableError("it is empty")
-        story = self._story
-        self._note(story.end())
+        stories = list(self._stories.values()) or [self._story]
+        for story in stories:
+            self._note(story.end())
         collect = None if self._findings else self._what_is_missing()
-        state = state_of(
-            running=True,
-            lost=bool(story.run.loss),
-            fell_back=story.run.fell_back,
-            faulty=bool(story.run.faults or (story.run.gpuless and not story.cpu_only)),
-            blind=bool(collect),
-        )
+        story = min(stories, key=lambda story: list(State).index(_state(story)))
+        state = State.UNKNOWN if collect else _state(story)
         verdict = Verdict.FAULT if self._findings else Verdict.INCONCLUSIVE if collect else Verdict.HEALTHY
         findings = sorted(self._findings.values(), key=lambda found: found.examples[0].line)
-        errors = dict(self._context_errors)
-        return Diagnosis(verdict, story.engine, story.version, state, errors, findings, story.cpu_only, collect)
+        errors, hint = dict(self._context_errors), story.run.refresh_failed and state is State.OK
+        return Diagnosis(verdict, story.engine, story.version, state, errors, findings, story.cpu_only, hint, collect)
 
     def _what_is_missing(self) -> str | None:
         if self._placements == {Placement.UNKNOWN}:
-            return (
-                "A model was loaded, but no line says where. llama-server hides those lines unless it runs with "
-                "`-lv 4` or LLAMA_ARG_LOG_VERBOSITY=4. `staygpu run` asks the driver instead."
-            )
+            hidden = "llama-server hides those lines unless it runs with `-lv 4` or LLAMA_ARG_LOG_VERBOSITY=4. "
+            hidden = "" if self._story.engine == "ollama" else hidden
+            return f"A model was loaded, but no line says where. {hidden}`staygpu run` asks the driver instead."
         if self._placements or self._saw_gpu or self._story.cpu_only:
             return None
         if self._saw_more:
@@ -145,3 +157,9 @@ class _Reader:
         if self._saw_access:
             return f"The log has only access lines, so standard error was probably not saved. {_COLLECT}"
         return f"No line of Ollama, llama-server or Docker Model Runner was found. {_COLLECT}"
+
+
+def _state(story: Story) -> State:
+    run = story.run
+    faulty = bool(run.faults or (run.gpuless and not story.cpu_only))
+    return state_of(running=True, lost=bool(run.loss), fell_back=run.fell_back, faulty=faulty, blind=False)

@@ -4,7 +4,7 @@ import html
 import json
 import lzma
 import tracemalloc
-from itertools import chain, pairwise, repeat
+from itertools import chain, pairwise, repeat, zip_longest
 
 import pytest
 from hypothesis import given, settings
@@ -39,6 +39,11 @@ FORMS = {
     "a web page": lambda text: html.escape(text).encode(),
     "breaks turned to spaces": each_line(str, " "),
     "breaks lost": each_line(str, ""),
+    "a CSV export": each_line(lambda line: '{},stderr,"{}"'.format(STAMP, line.replace('"', '""'))),
+    "indented JSON": lambda text: json.dumps(
+        [{"line": line, "at": STAMP} for line in text.splitlines()], indent=2
+    ).encode(),
+    "numbered lines": lambda text: "".join(f"{n:>4} | {line}\n" for n, line in enumerate(text.splitlines())).encode(),
     "a BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a BOM": lambda text: text.encode("utf-16-be"),
@@ -108,6 +113,7 @@ def test_repeats_are_folded_into_one_finding():
         (bytes(range(256)) * 40, "binary"),
         (b"PK\x03\x04...", "unpack it first"),
         (b"\x1f\x8bnot gzip", "damaged"),
+        pytest.param("\n".join(reversed(LOST.splitlines())).encode(), "`tac`", id="newest first"),
         (b"Dear diary\n", "No line of Ollama"),
         (b'[GIN] 2026/02/10 - 08:30:00 | 200 | 1s | ::1 | POST "/api/chat"\n', "standard error was probably not saved"),
     ],
@@ -175,6 +181,82 @@ def test_each_crash_counts_once_and_a_stack_dump_is_no_further_one():
     died = 'time=2026-01-05T10:00:00Z level=ERROR source=s.go:1 msg="llama-server terminated" error="exit status 2"\n'
     crash = f"{TEXTS['composed-0.32-healthy.log']}CUDA error: unspecified launch failure\n{died}{died}"
     assert [found.count for found in read(crash.encode() * 2)[0].findings] == [2]
+
+
+HEALTHY = TEXTS["composed-0.32-healthy.log"]
+RECORD = "time=2026-02-10T09:00:00Z level=INFO source=s.go:1 msg="
+BEGIN, END = (
+    f'{RECORD}"starting llama-server" cmd="llama-server --model /b.gguf"',
+    f'{RECORD}"llama-server started in 1 s"',
+)
+FAIL, NO_GPU = f'{RECORD}"Load failed" error="exit status 1"', f'{RECORD}"inference compute" id=cpu library=cpu'
+ON_GPU, ON_CPU = (f"load_tensors: {device} model buffer size = 9 MiB" for device in ("CUDA0", "CPU"))
+NO_DEVICE = "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected"
+BACKEND = 'level=INFO msg="Loading backend runner" model=ai/a'
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause", "words"),
+    [
+        ([HEALTHY, BEGIN, ON_CPU, END], "no_gpu", "had found one earlier"),
+        ([HEALTHY, BEGIN, "CUDA error: unspecified launch failure", ON_GPU, END], "runner_crash", "error 719"),
+        ([HEALTHY, "cuda driver library failed to get device context 801"], "driver_fault", "Try one restart"),
+        ([BEGIN, "error loading model: unknown model architecture: 'x'", FAIL], "runner_crash", "architecture: 'x'"),
+        ([BEGIN, FAIL.replace("exit", "timed out waiting")], "runner_crash", "OLLAMA_LOAD_TIMEOUT"),
+        ([BEGIN, "error loading model: unable to allocate Vulkan0 buffer", FAIL], "vram_exhausted", "on Vulkan0"),
+        (
+            [f'{RECORD}"user overrode visible devices" CUDA_VISIBLE_DEVICES=7', NO_GPU, BEGIN, END],
+            "no_gpu",
+            "that variable",
+        ),
+        ([f'{RECORD}"llama-server GPU discovery watchdog timed out"', NO_GPU], "no_gpu", "Restart the server"),
+        (
+            [BACKEND, "main: model loaded", BACKEND, NO_DEVICE, "main: model loaded"],
+            "gpu_access_lost",
+            "docker restart",
+        ),
+        (
+            [
+                "using device CUDA0 (L4) - 150 MiB free",
+                "load_tensors: offloaded 0/9 layers to GPU",
+                "main: model loaded",
+            ],
+            "vram_exhausted",
+            "150 MiB was free",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_finding_says_what_the_log_allows(lines, cause, words):
+    (found,) = read("\n".join(lines).encode())[0].findings
+    first = found.examples[0]
+    assert (first.cause, found.count) == (cause, 1)
+    assert words in f"{first.summary} {first.evidence} {first.advice}"
+
+
+def test_a_failed_refresh_at_the_end_is_a_hint_and_no_fault():
+    diagnosis, _ = read(f'{HEALTHY}{RECORD}"unable to refresh free memory"'.encode())
+    assert (diagnosis.verdict, diagnosis.may_be_lost, read(HEALTHY.encode())[0].may_be_lost) == ("healthy", True, False)
+
+
+def interleaved(**logs):
+    spoken = ([f"{prefix} {line}\n" for line in lines] for prefix, lines in logs.items())
+    return "".join(chain.from_iterable(zip_longest(*spoken, fillvalue=""))).encode()
+
+
+@pytest.mark.parametrize("prefix", ["{}-1  |", "[pod/{}/ollama]"])
+def test_two_servers_in_one_log_are_kept_apart(prefix):
+    other = [HEALTHY.splitlines()[0], NO_GPU, BEGIN, NO_DEVICE, ON_CPU, END]
+    diagnosis, loads = read(interleaved(**{prefix.format("gpu"): HEALTHY.splitlines(), prefix.format("cpu"): other}))
+    assert (sorted(load.placement for load in loads), diagnosis.restart_helps) == (["cpu", "gpu"], False)
+
+
+def test_a_routers_children_that_load_together_are_kept_apart():
+    def child(name, weights):
+        return [f"srv load_model: loading model '{name}'", weights, "main: model loaded"]
+
+    log = b"starting router server\n" + interleaved(**{"[4001]": child("a", ON_GPU), "[4002]": child("b", ON_CPU)})
+    assert [(load.model, load.placement) for load in read(log)[1]] == [("a", "gpu"), ("b", "cpu")]
 
 
 MIXED = st.lists(st.sampled_from(LINES).map(str.encode) | st.binary(max_size=20), max_size=40)

@@ -23,7 +23,7 @@ _EXIT = {Verdict.HEALTHY: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 2}
 @click.option("--container", metavar="NAME", help="Read this container's log from Docker.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def command(file: str | None, container: str | None, as_json: bool) -> int:
-    """Explain a server's log: where each model ran, why, and what to do.
+    """Explain from a log where each model ran, and why.
 
     FILE is a log as it was saved or pasted, or - for standard input. The exit status is 0 for a healthy log,
     1 for a fault, and 2 where the log cannot be read or shows too little.

@@ -7,7 +7,7 @@ from typing import Any
 from staygpu_exporter.arguments import RunnerArguments, model_key, read_arguments
 from staygpu_exporter.engines.engine import Call, Engine, Reload
 from staygpu_exporter.events import NotFoundError, Served
-from staygpu_exporter.logs import cuda, facts
+from staygpu_exporter.logs import advice, cuda, facts
 from staygpu_exporter.logs.rules import QUOTED, Fields, Line, Message, Rule
 from staygpu_exporter.text import integer_in, plain, size_in, sizes_in, stamp_seconds
 from staygpu_exporter.vocabulary import Cause
@@ -22,6 +22,12 @@ _PINNED_AFTER = stamp_seconds("2200-01-01T00:00:00Z") or 0  # "forever" is 292 y
 
 def _configured(environment: str) -> facts.Configured:
     return facts.Configured(cpu_only=bool(_HIDES_GPUS.search(environment)))
+
+
+def _devices_overridden(fields: Fields) -> facts.Fact:
+    if fields["CUDA_VISIBLE_DEVICES"] == "-1":
+        return facts.Configured(cpu_only=True)
+    return facts.DiscoveryProblem(Cause.NO_GPU, advice.DEVICES_OVERRIDDEN)
 
 
 def _started(fields: Fields) -> facts.Fact:
@@ -97,7 +103,7 @@ _STARTUP: tuple[Rule, ...] = (
     Message("server config", lambda f: _configured(f["env"]), 'msg="server config" env="map[OLLAMA_LLM_LIBRARY:cpu]"'),
     Message(
         "user overrode visible devices",
-        lambda f: facts.Configured(cpu_only=True) if f["CUDA_VISIBLE_DEVICES"] == "-1" else None,
+        _devices_overridden,
         'msg="user overrode visible devices" CUDA_VISIBLE_DEVICES=-1',
     ),
     Message(r"Listening on \S+ \(version", _started, 'msg="Listening on [::]:11434 (version 0.9.0)"'),
@@ -106,6 +112,11 @@ _STARTUP: tuple[Rule, ...] = (
         "no compatible GPUs were discovered",
         lambda _: facts.NothingDiscovered(),
         'msg="no compatible GPUs were discovered"',
+    ),
+    Message(
+        "llama-server (?:GPU discovery watchdog|discovery:) timed out",
+        lambda _: facts.DiscoveryProblem(Cause.NO_GPU, advice.SLOW_DISCOVERY),
+        'msg="llama-server GPU discovery watchdog timed out"',
     ),
     _problem("no nvidia devices detected", Cause.NO_GPU, 'msg="no nvidia devices detected by library libcuda.so"'),
     _problem(

@@ -4,7 +4,7 @@ from staygpu_exporter.vocabulary import Cause
 
 MEANING = {
     Cause.GPU_ACCESS_LOST: "The container lost access to its GPU while it was running.",
-    Cause.NO_GPU: "The server found no GPU.",
+    Cause.NO_GPU: "The server had no GPU to use.",
     Cause.DRIVER_FAULT: "The host's NVIDIA driver or the card is not working.",
     Cause.DRIVER_MISMATCH: "The NVIDIA driver does not match the CUDA libraries.",
     Cause.UNSUPPORTED_GPU: "This build of the server does not support the card.",
@@ -65,3 +65,20 @@ BAD_ESTIMATE = (
     "Check with `nvidia-smi` whether something else took memory at that moment. If not, leave a margin with "
     "`OLLAMA_GPU_OVERHEAD` (bytes) or put fewer layers on the GPU (`num_gpu`, `-ngl`). A restart will not help."
 )
+GPU_WENT_UNUSED = (
+    "Restart the container once: if it lost the GPU, that cures it. `staygpu doctor` tells for certain. If the next "
+    "load is on the CPU too, the image lacks a backend for this card; pull it again."
+)
+RESTART_MAY_HELP = (
+    "Try one restart of the container, as this error can be lost access. If it stays, check `nvidia-smi` and "
+    "`sudo dmesg | grep -i nvrm` on the host, and reboot."
+)
+SLOW_DISCOVERY = (
+    "The search for GPUs timed out, and it is made only at the start. Restart the server once the host is less busy. "
+    "`sudo nvidia-smi -pm 1` keeps the driver ready."
+)
+DEVICES_OVERRIDDEN = "Correct or remove that variable, and create the container again. `nvidia-smi -L` lists the cards."
+LOAD_REFUSED = (
+    "Correct what that line names. If the model's file is damaged or too new, fetch it again and update the server."
+)
+SLOW_LOAD = "Put the models on a faster disk, free some RAM, or raise `OLLAMA_LOAD_TIMEOUT`."

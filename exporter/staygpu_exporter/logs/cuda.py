@@ -6,6 +6,7 @@ from staygpu_exporter.vocabulary import Cause
 
 NO_DEVICE = 100
 NOT_PERMITTED = 800
+SOMETIMES_LOST_ACCESS = (3, 304, 801)
 
 _CODES = {
     2: ("out of memory", Cause.VRAM_EXHAUSTED),

@@ -42,6 +42,7 @@ class DiscoveryProblem(Fact):
     """Matters only if discovery then finds no other GPU."""
 
     cause: Cause
+    cure: str = ""  # where the line allows better advice than its cause does
 
 
 class NothingDiscovered(Fact):
@@ -188,6 +189,10 @@ class AllocationFailed(LoadFact):
     size: int | None = None
 
 
+class Complaint(LoadFact):
+    """The loader's own words for why it gave up."""
+
+
 class DidNotFit(LoadFact):
     """The runner is moving layers off the card to make room."""
 
@@ -200,4 +205,4 @@ class Record:
     engine: str | None  # None for a line that every engine can print
     line: int
     text: str
-    prefix: str  # the start of its line, where a runtime puts the time
+    prefix: str  # the start of its line, where tools put the time and who is speaking

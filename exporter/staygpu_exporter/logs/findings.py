@@ -1,6 +1,7 @@
 """Why a load missed the GPU or failed, with the numbers."""
 
 import re
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from staygpu_exporter.logs.load import Loading
 from staygpu_exporter.text import plain, size_text, sizes_in, stamp_seconds
 from staygpu_exporter.vocabulary import Cause
 
-_OUT_OF_VRAM = re.compile(r"out of memory|unable to allocate CUDA|not enough GPU memory|failed to allocate CUDA")
+_OUT_OF_VRAM = re.compile(r"out of memory|not enough GPU memory|to allocate (?:CUDA|ROCm|Vulkan)")
 _OUT_OF_RAM = re.compile(r"requires more system memory|unable to allocate CPU")
 _HELD_SHARE = 0.25  # a desktop takes less of a card than this
 
@@ -40,16 +41,21 @@ def cuda_finding(record: Record, *, had_cuda: bool) -> Finding:
     if cause is Cause.VRAM_EXHAUSTED:
         return finding(cause, record, cure="" if isinstance(fact, facts.CudaError) else advice.CARD_IS_HELD)
     named = fact.code is not None and cause is not Cause.GPU_ACCESS_LOST
-    return finding(cause, record, f"CUDA gave error {fact.code}." if named else "")
+    cure = advice.RESTART_MAY_HELP if fact.code in cuda.SOMETIMES_LOST_ACCESS else ""
+    return finding(cause, record, f"CUDA gave error {fact.code}." if named else "", cure)
 
 
-def failure_finding(record: Record) -> Finding:
+def failure_finding(record: Record, complaint: Record | None = None) -> Finding:
     """For a failure that no earlier line explains, so only its own text can."""
     error = record.fact.error if isinstance(record.fact, facts.LoadFailed) else ""
     if _OUT_OF_RAM.search(error):
         return _host_finding(record, *sizes_in(error)[:2])
     if _OUT_OF_VRAM.search(error):
         return finding(Cause.VRAM_EXHAUSTED, record)
+    if complaint:
+        return finding(Cause.RUNNER_CRASH, complaint, "The loader gave up.", advice.LOAD_REFUSED)
+    if "timed out waiting" in error and "context canceled" not in error:
+        return finding(Cause.RUNNER_CRASH, record, "The load timed out.", advice.SLOW_LOAD)
     killed = "It was killed, which is most often the kernel's answer to too little RAM."
     return finding(Cause.RUNNER_CRASH, record, killed if "signal: killed" in error else "")
 
@@ -88,7 +94,7 @@ def shortage_finding(loading: Loading, record: Record, card_sizes: Mapping[str, 
     elif placed and failed.size:
         why, cure = "The weights fitted, but the context or the compute graph did not.", advice.GRAPH_TOO_BIG
     else:
-        why, cure = "The model is too big for the card." if free is not None else "", ""
+        why, cure = f"The model is too big for {'the card' if total else 'that'}." if free is not None else "", ""
     return finding(Cause.VRAM_EXHAUSTED, record, f"{numbers}. {why}", cure)
 
 
@@ -102,6 +108,6 @@ def _card(loading: Loading, device: str, card_sizes: Mapping[str, int]) -> tuple
     """A card's name, free bytes and size. The runner numbers its cards in the plan's order, not discovery's."""
     only_card = next(iter(card_sizes)) if len(card_sizes) == 1 else ""
     card = loading.cards.get(device) or facts.RunnerCard(device, only_card)
-    index, planned = int(device.removeprefix("CUDA")), loading.plan.free
+    index, planned = int(device.lstrip(string.ascii_letters)), loading.plan.free
     free = card.free if card.free is not None else planned[index] if index < len(planned) else None
     return f"{device} ({card.name})" if card.name else device, free, card.total or card_sizes.get(card.name)

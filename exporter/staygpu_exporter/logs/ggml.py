@@ -57,9 +57,25 @@ RULES: tuple[Rule, ...] = (
         "cudaMalloc failed: out of memory",
     ),
     Line(
-        r"error loading model: unable to allocate (CUDA\d{1,2}) buffer",
+        r"error loading model: unable to allocate ((?:CUDA|ROCm|Vulkan)\d{1,2}) buffer",
         facts.AllocationFailed,
         "llama_model_load: error loading model: unable to allocate CUDA0 buffer",
+    ),
+    Line(
+        r"ROCm error: out of memory",
+        lambda: facts.CudaError(cuda.code_of("out of memory")),
+        "ROCm error: out of memory",
+    ),
+    Line(
+        rf"error loading model: {_MODEL_TEXT}", facts.Complaint, "error loading model: unknown model architecture: 'x'"
+    ),
+    Line(
+        rf"failed to open GGUF file {_MODEL_TEXT}", facts.Complaint, "failed to open GGUF file 'a' (Permission denied)"
+    ),
+    Line(
+        r"invalid value for main_gpu: \d+ \(available devices: \d+\)",
+        facts.Complaint,
+        "invalid value for main_gpu: 3 (available devices: 2)",
     ),
     Line(
         r"ggml_backend_cpu_buffer_type_alloc_buffer: failed to allocate buffer of size (\d{1,15})",

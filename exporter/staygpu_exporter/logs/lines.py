@@ -29,6 +29,13 @@ class Lines:
             yield rest
 
 
+def whole_lines(texts: Iterator[str]) -> Iterator[str]:
+    lines = Lines()
+    for text in texts:
+        yield from lines.feed(text)
+    yield from lines.end()
+
+
 def _last_record_start(line: str) -> int:
     """A log whose line breaks were lost is one enormous line, and is best cut between two records."""
     start = max(line.rfind(mark, LONGEST_LINE // 2, LONGEST_LINE) for mark in _RECORD_STARTS)

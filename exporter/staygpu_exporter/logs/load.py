@@ -20,6 +20,7 @@ class Load:
     context: int | None
     cpu_requested: bool
     cause: Cause | None
+    free: int | None = None  # VRAM, before it began
 
 
 def is_gpu(device: str) -> bool:
@@ -65,6 +66,7 @@ class Loading:
     working_buffers: dict[tuple[str, str], int] = field(default_factory=dict)
     did_not_fit: bool = False
     shortage: Record | None = None  # the first allocation that failed
+    complaint: Record | None = None
     error: Record | None = None  # the line that says why the runner gave up
 
     def add(self, record: Record) -> None:
@@ -95,6 +97,8 @@ class Loading:
                 self.summary_is_estimate = True
             case facts.WorkingBuffer():
                 self.working_buffers[fact.device, fact.kind] = fact.size
+            case facts.Complaint():
+                self.complaint = self.complaint or record
             case facts.DidNotFit():
                 self.did_not_fit = True
             case facts.AllocationFailed() | facts.HostMemoryShort():
@@ -107,6 +111,12 @@ class Loading:
     @property
     def cpu_requested(self) -> bool:
         return self.plan.cpu_requested or bool(self.arguments and self.arguments.cpu_requested)
+
+    @property
+    def free(self) -> int | None:
+        """VRAM on all its cards before the load."""
+        known = [card.free for card in self.cards.values() if card.free is not None] or self.plan.free
+        return sum(known) if known else None
 
     @property
     def weights(self) -> dict[str, int]:

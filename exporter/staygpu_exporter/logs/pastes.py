@@ -3,12 +3,13 @@
 A prefix needs no undoing, since the scanner finds records wherever they stand.
 """
 
+import html
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from staygpu_exporter.logs.lines import Lines
+from staygpu_exporter.logs.lines import whole_lines
 
 _TEXT_KEYS = ("log", "MESSAGE", "message", "line", "textPayload", "body")
 _DOCKER_SPLITS_AT = 16_000  # 16 KiB, less a margin for characters of several bytes
@@ -20,15 +21,14 @@ _INLINE_CODE = re.compile(r"(?<!`)`[^`\n]{1,200}`(?!`)")
 _PROSE = re.compile(r"[^\W\d]{2,} [^\W\d]+")
 
 # Text that must be there, and whose first character is quick to look for; a pattern; and its replacement.
-_REWRITES = tuple(
+_REWRITES: tuple[tuple[str, re.Pattern[str], Any], ...] = tuple(
     (sign, re.compile(pattern), replacement)
     for sign, pattern, replacement in (
         ("#033[", r"#033\[", "\x1b["),  # rsyslog
         ("^[[", r"\^\[\[", "\x1b["),  # a pager
         ("\u241b", "\u241b", "\x1b"),
         ("\\_", r"\\([_\[\]*|<>#.()-])", r"\1"),  # Markdown
-        ("&quot;", "&quot;", '"'),
-        ("&#34;", "&#34;", '"'),
+        ("&", "&(?:quot|apos|lt|gt|amp|#3[49]|#x2[27]);", lambda found: html.unescape(found[0])),
         ("\u201d", "[\u201c\u201d]", '"'),
         ("\xa0", "\xa0", " "),
         ("\ufffds ", "\ufffds ", "\u00b5s "),  # saved as Latin-1
@@ -38,13 +38,7 @@ _REWRITES = tuple(
 
 def unpaste(texts: Iterator[str]) -> Iterator[str]:
     """Blocks of whole lines, as the server wrote them."""
-    pasted, unwrapper, lines = Lines(), _Unwrapper(), Lines()
-    for text in texts:
-        for block in pasted.feed(text):
-            yield from map(_rewrite, lines.feed(unwrapper.unwrap(block)))
-    for block in pasted.end():
-        yield from map(_rewrite, lines.feed(unwrapper.unwrap(block)))
-    yield from map(_rewrite, lines.end())
+    return map(_rewrite, whole_lines(map(_Unwrapper().unwrap, whole_lines(texts))))
 
 
 class _Unwrapper:

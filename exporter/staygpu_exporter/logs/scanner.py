@@ -22,7 +22,7 @@ _FIELD = re.compile(rf" ({_KEY})=({_VALUE})")
 _QUOTED_VALUES = (rf"={QUOTED}", rf": ?{QUOTED}")
 _ESCAPE = re.compile(r"\\(.)")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_LONGEST_STAMP = 40
+_LONGEST_PREFIX = 160
 
 
 def _unquote(value: str) -> str:
@@ -65,7 +65,7 @@ class Scanner:
             if breaks := text.count("\n", counted_to, start):
                 line, line_start = line + breaks, text.rfind("\n", counted_to, start) + 1
             counted_to = start
-            yield Record(fact, engine, line, found[0], text[line_start : line_start + _LONGEST_STAMP])
+            yield Record(fact, engine, line, found[0], text[line_start : min(start, line_start + _LONGEST_PREFIX)])
 
     def _facts(self, text: str, *, wrapped: bool = False) -> Iterator[tuple[re.Match[str], str | None, Fact]]:
         for found in self._any_record.finditer(text):

@@ -3,17 +3,21 @@
 `run` and `diagnose` both read logs through this class.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from staygpu_exporter.logs import facts
+from staygpu_exporter.logs import advice, facts
 from staygpu_exporter.logs.facts import Record
 from staygpu_exporter.logs.findings import Finding, cuda_finding, failure_finding, finding, shortage_finding
 from staygpu_exporter.logs.load import Load, Loading
+from staygpu_exporter.text import GIB
 from staygpu_exporter.vocabulary import CARD_UNUSABLE, ON_GPU, Cause, Placement
 
 GUEST_ENGINE = "llama-server"  # the others run it as a child, and pass on its lines
 _MOST_MODELS = 64  # a log can name any number of them
+_ROOM_FOR_A_LAYER = 1.5 * GIB  # llama-server leaves 1 GiB free by itself
+_CHILD = re.compile(r"(?<!\S)\[ *(\d{1,5})\] ")  # a router puts its child's port in front of each line
 _T = TypeVar("_T")
 
 
@@ -29,6 +33,8 @@ class ServerRun:
     gpuless: Finding | None = None  # the device list is built once, so this lasts for the run
     loss: Finding | None = None
     fell_back: bool = False
+    refresh_failed: bool = False  # since the last load on the GPU
+    other_children: dict[str | None, Loading] = field(default_factory=dict)  # a router's loads can overlap
     loads: dict[str | None, Load] = field(default_factory=dict)  # the latest of each model, oldest first
     faults: dict[str | None, Finding] = field(default_factory=dict)  # by model
 
@@ -40,6 +46,7 @@ class Story:
         self.cpu_only = False
         self.run = ServerRun()
         self.loading: Loading | None = None
+        self._child: str | None = None
         self._error_is_told = False  # a runner's end is logged several times over
         self._told: list[Load | Finding] = []
 
@@ -47,6 +54,8 @@ class Story:
         """The loads that this record ends, and the faults that it shows."""
         if record.engine and self.engine in (None, GUEST_ENGINE):
             self.engine = record.engine
+        if self.run.routes_to_children and (ports := _CHILD.findall(record.prefix)):
+            self._turn_to(ports[-1])
         if isinstance(record.fact, facts.LoadFact):
             self._add_to_load(record)
         elif record.engine == GUEST_ENGINE and (self.engine != GUEST_ENGINE or self.run.routes_to_children):
@@ -66,6 +75,12 @@ class Story:
     def _take(self) -> list[Load | Finding]:
         told, self._told = self._told, []
         return told
+
+    def _turn_to(self, child: str | None) -> None:
+        if child != self._child:
+            if self.loading:
+                _remember(self.run.other_children, self._child, self.loading)
+            self._child, self.loading = child, self.run.other_children.pop(child, None)
 
     def _read_child(self, record: Record) -> None:
         """A child's start is not the server's, and its parent may retry a load that failed."""
@@ -93,8 +108,12 @@ class Story:
                 run.had_gpu, run.had_cuda = True, run.had_cuda or fact.cuda
                 if fact.total and len(run.card_sizes) < _MOST_MODELS:
                     run.card_sizes[fact.name] = fact.total
-            case facts.DiscoveryProblem() if not run.discovery_problem or run.discovery_problem.cause is Cause.NO_GPU:
-                run.discovery_problem = finding(fact.cause, record)
+            case facts.DiscoveryProblem():
+                known = run.discovery_problem
+                if not known or (known.cause is Cause.NO_GPU and fact.cause is not Cause.NO_GPU):
+                    run.discovery_problem = finding(fact.cause, record, cure=fact.cure)
+            case facts.RefreshFailed():
+                run.refresh_failed = True
             case facts.NothingDiscovered() if not (run.had_gpu or run.gpuless):
                 run.gpuless = run.discovery_problem or run.loss or finding(Cause.NO_GPU, record)
                 self._tell(run.gpuless)
@@ -124,6 +143,9 @@ class Story:
 
     def _end_run(self) -> None:
         self._close_load()
+        while self.run.other_children:
+            self.loading = self.run.other_children.popitem()[1]
+            self._close_load()
         if self.run.discovery_problem and not (self.run.had_gpu or self.run.gpuless):
             self._tell(self.run.discovery_problem)
 
@@ -133,8 +155,8 @@ class Story:
             self.run.had_gpu = self.run.had_cuda = True
         elif isinstance(fact, facts.AllocationFailed) and not self.loading and self._latest_load():
             return self._runner_died(record)
-        elif isinstance(fact, facts.ModelTitle) and not (self.loading and self.loading.arguments):
-            return None  # the server reads the metadata of models that it does not load
+        elif isinstance(fact, facts.ModelTitle | facts.Complaint) and not (self.loading and self.loading.arguments):
+            return None  # the server also reads models that it does not load
         self.loading = self.loading or Loading(record.line, record)
         self.loading.add(record)
         return self._note_cards()
@@ -178,13 +200,17 @@ class Story:
         loading, run = self.loading, self.run
         assert loading
         self.loading, self._error_is_told = None, failed
+        if not failed and run.loads and loading.error and not isinstance(loading.error.fact, facts.LoadFailed):
+            self._runner_died(loading.error)  # so it was another model's
         placement = Placement.FAILED if failed else loading.placement(server_has_no_gpu=bool(run.gpuless))
         requested = loading.cpu_requested or self.cpu_only or self._chose_the_cpu(loading)
         found = self._explain(loading, placement, last, requested=requested)
         layers = loading.layers if placement in ON_GPU else None
         context = loading.arguments.context if loading.arguments else None
         cause = found.cause if found else None
-        load = Load(loading.model, loading.title, loading.line, placement, layers, context, requested, cause)
+        load = Load(
+            loading.model, loading.title, loading.line, placement, layers, context, requested, cause, loading.free
+        )
         _remember(run.loads, load.model, load)
         self._told.append(load)
 
@@ -193,17 +219,20 @@ class Story:
             run.fell_back |= placement not in ON_GPU and cause in (Cause.GPU_ACCESS_LOST, Cause.NO_GPU)
             return
         run.faults.pop(load.model, None)
+        # Where placement lines are hidden errors are not, so a CUDA build that had no device would have said so.
+        run.had_cuda |= placement is Placement.UNKNOWN and bool(loading.arguments) and self.engine != GUEST_ENGINE
         if placement in ON_GPU:
             self.refute_loss()
-            run.had_gpu, run.gpuless = True, None
+            run.had_gpu, run.gpuless, run.refresh_failed = True, None, False
             run.had_cuda |= any(device.startswith("CUDA") for device in loading.weights)
             run.faults.pop(None, None)
 
     def _chose_the_cpu(self, loading: Loading) -> bool:
-        """llama-server does not log its -ngl. With a card at hand and no complaint about room, it was 0."""
+        """llama-server does not log its -ngl. With room on a card and no complaint, it was 0."""
         no_layers = loading.offloaded is not None and not loading.offloaded.gpu_layers
         complained = loading.did_not_fit or loading.shortage or loading.init_failure
-        return self.engine == GUEST_ENGINE and no_layers and bool(loading.cards) and not complained
+        full = loading.free is not None and loading.free < _ROOM_FOR_A_LAYER
+        return self.engine == GUEST_ENGINE and no_layers and bool(loading.cards) and not (complained or full)
 
     def _explain(self, loading: Loading, where: Placement, last: Record, *, requested: bool) -> Finding | None:
         run = self.run
@@ -220,15 +249,20 @@ class Story:
         if where is Placement.FAILED:
             if loading.error and isinstance(loading.error.fact, facts.CudaError):
                 return cuda_finding(loading.error, had_cuda=run.had_cuda)
-            return failure_finding(last)
-        if run.gpuless:
-            return run.gpuless
-        evidence = loading.no_gpu or loading.plan.record or last
+            return failure_finding(last, loading.complaint)
+        return run.gpuless or self._why_on_the_cpu(loading, loading.no_gpu or loading.plan.record or last)
+
+    def _why_on_the_cpu(self, loading: Loading, evidence: Record) -> Finding:
+        run = self.run
+        if not run.had_gpu:
+            return run.loss or run.discovery_problem or finding(Cause.NO_GPU, evidence)
         none_fitted = loading.cuda_ready if loading.plan.gpu_layers is None else loading.plan.gpu_layers == 0
-        if run.had_gpu and not loading.no_gpu and (none_fitted or loading.did_not_fit):
+        # Ollama's own engine plans no layers for a card that is gone, just as for one that is full.
+        may_be_gone = loading.no_gpu or (run.refresh_failed and not loading.cuda_ready)
+        if (none_fitted or loading.did_not_fit) and not may_be_gone:
             return shortage_finding(loading, evidence, run.card_sizes)
-        planned = "It planned to use one, but the runner loaded no GPU backend." if loading.plan.gpu_layers else ""
-        return run.loss or run.discovery_problem or finding(Cause.NO_GPU, evidence, planned)
+        unused = "It had found one earlier, but this load did not use it."
+        return run.loss or finding(Cause.NO_GPU, evidence, unused, advice.GPU_WENT_UNUSED)
 
     def _runner_died(self, record: Record) -> None:
         if self.loading and self.loading.arguments:
