@@ -53,7 +53,7 @@ def assess(evidence: Evidence, host: HostRead, holders: Mapping[str, int], now: 
         return Assessment(container, State.UNKNOWN if container.running else State.DOWN)
 
     models = place_models(evidence, host, now)
-    missed = [model for model in models if model.placement is Placement.CPU and not model.cpu_requested]
+    missed = [model for model in models if model.placement is Placement.CPU and model.meant_for_the_gpu]
     cannot_tell = probe is not None and probe.access is Access.CANNOT_TELL
     logged_loss = run.loss is not None and (evidence.trust_log or cannot_tell)
     lost = container.wants_gpu and (evidence.denied or logged_loss)
@@ -66,7 +66,9 @@ def assess(evidence: Evidence, host: HostRead, holders: Mapping[str, int], now: 
             faults.setdefault(found.cause, _with_holders(found, container.name, holders))
 
     answer_is_coming = evidence.is_loading(now) or host.at < evidence.models_changed_at
-    unplaced = any(model.placement is Placement.UNKNOWN for model in models) and not answer_is_coming
+    unplaced = (
+        any(model.placement is Placement.UNKNOWN or model.unexplained for model in models) and not answer_is_coming
+    )
     no_source = (evidence.log_problem or not container.engine) and (probe is None or cannot_tell)
     blind = container.wants_gpu and bool(unplaced or no_source)
     return Assessment(

@@ -30,6 +30,8 @@ def describe(seen: Assessment) -> str:
         if Placement.PARTIAL in placements:
             return "Has its GPU. A model is partly on the CPU."
         return "Has its GPU. A model is on the CPU by request." if Placement.CPU in placements else "Has its GPU."
+    if seen.state is State.UNKNOWN and any(model.unexplained for model in seen.models):
+        return "A model is on the CPU, and the log does not say whether by request."
     return {
         State.DOWN: "Not running.",
         State.FALLBACK: "Lost its GPU, and a model has fallen back to the CPU.",

@@ -148,6 +148,7 @@ class HostRead(Event):
     xids: tuple[tuple[str, int], ...] = ()  # new ones, by GPU
     problem: str | None = None
     driver_fault: Cause | None = None  # set where the problem is the host's, not the sidecar's
+    broken_card: str | None = None  # what is wrong with one card, while others answer
     hung: bool = False
     own_access_lost: bool = False
 

@@ -39,6 +39,7 @@ class Evidence:
 
         self.served: tuple[Served, ...] | None = None
         self.served_at = 0.0
+        self.loaded_while_denied: set[str] = set()
         self.evicted_at: float | None = None  # a model left before its time, and none has come since
         self.api_up_since: float | None = None
         self.api_failures = 0
@@ -101,8 +102,10 @@ class Evidence:
         after = {model.name: model.expires_at for model in read.models}
         if self.served is not None and before.keys() != after.keys():
             self.models_changed_at = read.at
+            arrived = after.keys() - before.keys()
+            self.loaded_while_denied = (self.loaded_while_denied & after.keys()) | (arrived if self.denied else set())
             left_early = any((before[name] or math.inf) > read.at for name in before.keys() - after.keys())
-            self.evicted_at = read.at if left_early and not after.keys() - before.keys() else None
+            self.evicted_at = read.at if left_early and not arrived else None
         # The expiry moves whenever a model goes idle, so it shows requests that a blind log does not.
         if self.log_problem and any(before.get(name) != expiry for name, expiry in after.items()):
             self.last_request_at = read.at
@@ -110,6 +113,8 @@ class Evidence:
         self.api_up_since = self.api_up_since or read.at
 
     def forget_old_faults(self, now: float) -> None:
+        if self.served is None and not self.api_problem:  # the model of an old fault may still be loaded
+            return
         loaded = {model.key for model in self.served or () if model.key}
         for key in list(self.fault_seen_at):
             if key in loaded:

@@ -18,11 +18,16 @@ class Model:
     gpu_layers_ratio: float | None = None
     claimed_gpu_ratio: float | None = None
     cpu_requested: bool = False
+    unexplained: bool = False  # the server chose the CPU, and the lines that say why are gone
     cause: Cause | None = None  # of its place on the CPU, if the log gave one
     size: int | None = None
     reload_context: int | None = None
     pinned: bool = False
     permanent: bool = False
+
+    @property
+    def meant_for_the_gpu(self) -> bool:
+        return not (self.cpu_requested or self.unexplained)
 
 
 def place_models(evidence: Evidence, host: HostRead, now: float) -> tuple[Model, ...]:
@@ -60,6 +65,9 @@ def _place(served: Served, evidence: Evidence, host: HostRead, now: float) -> Mo
         gpu_layers_ratio=ratio,
         claimed_gpu_ratio=served.claimed_gpu_ratio,
         cpu_requested=requested and placement not in ON_GPU,
+        unexplained=source == "nvml"
+        and served.claimed_gpu_ratio == 0
+        and served.name not in evidence.loaded_while_denied,
         cause=load.cause if load and source == "log" else None,
         size=served.size,
         reload_context=context if served.reload_with_context else None,

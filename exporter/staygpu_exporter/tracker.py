@@ -126,8 +126,10 @@ class Tracker:
             return None
         self.ready = True
         seen = assess(evidence, host, holders, now)
-        if seen.causes != self.counted.causes:
+        # A fault has not ended just because the container is paused, or NVML has yet to answer.
+        causes = seen.causes if self.container.running and host.at else seen.causes | self.counted.causes
+        if causes != self.counted.causes:
             self.counts = self.counts.copy()
-            self.counts.faults.update(seen.causes - self.counted.causes)
-            self.counted = replace(self.counted, causes=seen.causes)
+            self.counts.faults.update(causes - self.counted.causes)
+            self.counted = replace(self.counted, causes=causes)
         return seen

@@ -132,6 +132,25 @@ def test_a_restart_that_brings_no_gpu_is_a_failure_and_is_not_repeated(lab, star
     assert (box.starts(), sidecar.value("recoveries_total", outcome="success")) == (2, 0)
 
 
+def test_a_second_loss_before_the_first_cure_is_seen_costs_no_pinned_model(lab, start, socket_filter):
+    box, proxy, runs = lab.ollama(), socket_filter(), set()
+    box.load(keep_alive=-1)
+    box.revoke()
+
+    def admits(_method, path):
+        if path.endswith("box/logs"):
+            runs.add(box.started_at())
+            if len(runs) == 2:
+                box.revoke()
+        return True
+
+    proxy.admits = admits
+    sidecar = start(*QUICK, "--at-risk-quiet", "0", "--restart-backoff", "0", variables=proxy.variables)
+    sidecar.wait_for_cure()
+    assert [attempt["outcome"] for attempt in sidecar.container()["attempts"]] == ["failure", "success"]
+    assert int(box.loaded()[0]["expires_at"][:4]) > 2200
+
+
 def test_the_drain_gives_up_at_its_timeout(lab, start):
     box = lab.ollama()
     box.load()

@@ -1,7 +1,8 @@
 """What the sources make of what they are given. No I/O."""
 
 import struct
-from itertools import pairwise
+from itertools import dropwhile, pairwise
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -9,13 +10,17 @@ from hypothesis import strategies as st
 
 from staygpu_exporter.engines import ENGINES
 from staygpu_exporter.engines.engine import Reload
-from staygpu_exporter.events import Container, LogRead, RunId, SourceError
+from staygpu_exporter.events import Container, ForbiddenError, LogRead, RunId, SourceError
 from staygpu_exporter.logs.cursor import Cursor
 from staygpu_exporter.probe import read_probe
 from staygpu_exporter.sources.docker_container import Surroundings, read_container
 from staygpu_exporter.sources.docker_stream import Chunks, Frames
 from staygpu_exporter.sources.follower import Follower
+from staygpu_exporter.sources.kubernetes_pod import Sidecar, read_pod
+from staygpu_exporter.sources.nvml import Nvml
+from staygpu_exporter.sources.questions import Questions
 from staygpu_exporter.text import stamp_ns
+from staygpu_watchdog.preflights import judge_by_nvml
 
 DENIED = "sh: can't open {}: Operation not permitted\n"
 
@@ -56,20 +61,20 @@ def test_the_daemons_own_error_is_no_line_of_the_log():
 
 
 class BrittleRuntime:
-    """Resumes a log inclusively, and breaks each connection after the next number of bytes."""
+    """Resumes a log at the first line of that time, and breaks each connection after the next number of bytes."""
 
     def __init__(self, lines, breaks):
         self.lines, self.breaks = lines, breaks
 
     def log(self, container, since, *, follow):
-        data = "".join(line for line in self.lines if stamp_ns(line) >= since).encode()
+        data = "".join(dropwhile(lambda line: stamp_ns(line) < since, self.lines)).encode()
         yield data[: self.breaks[-1]] if self.breaks else data
         if self.breaks:
             raise SourceError(self.breaks.pop())
 
 
 @given(
-    st.lists(st.integers(1, 4), min_size=1, max_size=12).map(sorted),
+    st.lists(st.integers(1, 4), min_size=1, max_size=12),
     st.lists(st.integers(0, 999), max_size=5),
     st.data(),
 )
@@ -151,3 +156,44 @@ def test_from_ollama_0_30_a_reload_names_no_context(version, with_context):
     (model,) = ENGINES["ollama"].loaded_models(lambda path, _body=None: answers[path], {})
     assert model.reload_with_context == with_context
     assert ENGINES["ollama"].load_requests(Reload("a"))[0] == ("/api/generate", {"model": "a"})
+
+
+CARD = {"uuid": "GPU-1", "index": 0, "name": "", "driver": ""}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "error", "passed"),
+    [([CARD], None, True), ([CARD], 4, True), ([CARD], 15, False), ([], 18, False), ([], 999, None), ([], 12, None)],
+)
+def test_nvml_vouches_only_for_a_driver_with_all_its_cards(gpus, error, passed):
+    nvml = Nvml()
+    nvml._ask = lambda: {"gpus": gpus, "error": error, "own_access_lost": False, "xids": [], "processes": {}}
+    assert judge_by_nvml(nvml.read().host).passed is passed
+
+
+@pytest.mark.parametrize(("error", "most_tries"), [(ForbiddenError, 10), (SourceError, 240)])
+def test_in_an_hour_a_forbidden_probe_is_tried_only_a_few_times(monkeypatch, error, most_tries):
+    def execute(*_):
+        tries.append(error)
+        raise error("no")
+
+    tries, questions = [], Questions(SimpleNamespace(execute=execute), None, None)
+    for now in range(0, 3600, 15):
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        assert questions.probe(container()).probe.detail == "no"
+    assert most_tries / 2 < len(tries) <= most_tries
+
+
+@pytest.mark.parametrize(
+    ("spec", "limits", "sidecar_has_gpu", "wants_gpu"),
+    [
+        ({}, {}, False, False),
+        ({}, {}, True, True),
+        ({"runtimeClassName": "nvidia"}, {}, False, True),
+        ({}, {"nvidia.com/gpu": 1}, False, True),
+    ],
+)
+def test_each_way_that_a_pod_gets_a_gpu(spec, limits, sidecar_has_gpu, wants_gpu):
+    server = {"name": "ollama", "image": "ollama/ollama", "resources": {"limits": limits}}
+    pod = {"metadata": {"uid": "1"}, "spec": spec | {"containers": [server]}}
+    assert read_pod(pod, Sidecar((), {}, None, sidecar_has_gpu)).watched[0].wants_gpu == wants_gpu

@@ -48,4 +48,5 @@ class Attempt:
         return replace(self, phase=phase, phase_at=now)
 
     def end(self, outcome: Outcome, detail: str, now: float) -> "Attempt":
-        return replace(self, outcome=outcome, detail=detail, ended=now, models=())
+        models = self.models if outcome is Outcome.FAILURE else ()  # for the next attempt
+        return replace(self, outcome=outcome, detail=detail, ended=now, models=models)

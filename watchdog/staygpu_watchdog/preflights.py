@@ -26,8 +26,8 @@ def read_nvml_anew() -> HostRead:
 
 
 def judge_by_nvml(host: HostRead) -> Preflight:
-    if host.hung or host.driver_fault:
-        return Preflight(False, host.problem or "")
+    if host.hung or host.driver_fault or host.broken_card:
+        return Preflight(False, host.problem or host.broken_card or "")
     if host.gpus:
         return Preflight(True, "NVML finds the driver in order")
     return Preflight(None, f"nothing could tell ({host.problem})")

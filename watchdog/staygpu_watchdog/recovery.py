@@ -37,10 +37,14 @@ class Recovery:
 
     def begin(self, seen: Assessment, preflight: Preflight, now: float) -> None:
         container = seen.container
-        meant_for_the_gpu = (model for model in seen.models if not model.cpu_requested and not model.permanent)
-        models = tuple(Reload(model.name, model.reload_context, model.pinned) for model in meant_for_the_gpu)
-        attempt = Attempt(container.run, seen.state, now, now, models=models)
-        if self._journal.promise(container.name, self._journal.history(container.name).plus(attempt)):
+        history = self._journal.history(container.name)
+        # An attempt whose new run lost the GPU too never got to its reloads.
+        models = {model.name: model for old in history.attempts if old.new_run == container.run for model in old.models}
+        for model in seen.models:
+            if model.meant_for_the_gpu and not model.permanent:
+                models[model.name] = Reload(model.name, model.reload_context, model.pinned)
+        attempt = Attempt(container.run, seen.state, now, now, models=tuple(models.values()))
+        if self._journal.promise(container.name, history.plus(attempt)):
             drained = "yes" if seen.activity.quiet else "gave up waiting"
             log.warning("Restarting it.", container=container.name, quiet=drained, preflight=preflight.detail)
             self._hand_over(container.name, partial(self._restarter.restart, container), _requested)

@@ -51,6 +51,7 @@ def _warnings(snapshot: Snapshot, report: Report) -> list[str]:
         listed and listed.problem and f"Cannot reach the container runtime: {listed.problem}.",
         listed and listed.missing and f"Waiting for a container: {listed.missing}.",
         host and host.problem and f"NVML gives no readings: {host.problem}.",
+        host and host.broken_card and f"One card gives no readings: {host.broken_card}.",
         report.own and f"staygpu has lost the GPU itself. {report.own.why}",
         report.journal_problem and f"Nothing will be restarted: {report.journal_problem}.",
         report.journal_notice,

@@ -14,7 +14,7 @@ _REQUEST = re.compile(
     rf'[^|\n]*\| +POST +"/(?:{_INFERENCE})["?]',
     re.ASCII,
 )
-_PULL = re.compile(r'POST +"/api/pull["?]')
+_PULL = re.compile(r'POST +"/api/(?:pull|create)["?]')  # creating a model pulls its base
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A runtime resumes a log from a time, inclusively or rounded down, so lines repea
 between standard output and standard error, so the place is the latest time seen, not the last.
 """
 
+import re
 from dataclasses import dataclass
 
 from staygpu_exporter.text import stamp_ns
@@ -12,7 +13,7 @@ from staygpu_exporter.text import stamp_ns
 @dataclass(frozen=True)
 class Cursor:
     stamp: int = 0  # in nanoseconds
-    repeats: int = 0  # lines with that very time
+    repeats: int = 0  # lines from the first with that very time on, whatever their own times
 
     def after(self, block: str) -> "Cursor":
         lines = block.split("\n")
@@ -20,10 +21,9 @@ class Cursor:
         if stamp_ns(latest) is None:
             latest = max(lines, key=lambda line: stamp_ns(line) or 0)
         stamp = stamp_ns(latest)
-        if stamp is None or stamp < self.stamp:
-            return self
-        repeats = f"\n{block}".count(f"\n{latest.partition(' ')[0]} ")
-        return Cursor(stamp, repeats + (self.repeats if stamp == self.stamp else 0))
+        if stamp is None or stamp <= self.stamp:
+            return Cursor(self.stamp, self.repeats + block.count("\n"))
+        return Cursor(stamp, block.count("\n", f"\n{block}".find(f"\n{latest.partition(' ')[0]}")))
 
 
 class Divider:
@@ -31,23 +31,18 @@ class Divider:
 
     def __init__(self, cursor: Cursor) -> None:
         self._stamp, self._repeats_left = cursor.stamp, cursor.repeats
-        self._passed = False
+        self._reached = self._passed = False
 
     def divide(self, block: str) -> tuple[str, str]:
         if self._passed:
             return "", block
-        if Cursor().after(block).stamp < self._stamp:
+        if not self._reached and Cursor().after(block).stamp < self._stamp:
             return block, ""
-        start = 0
-        for line in block.split("\n"):
-            stamp = stamp_ns(line) or 0
-            if stamp > self._stamp or (stamp == self._stamp and not self._repeats_left):
-                break
-            self._repeats_left -= stamp == self._stamp
-            start += len(line) + 1
-            if stamp == self._stamp and not self._repeats_left:
-                break
-        else:
-            return block, ""
-        self._passed = True
-        return block[:start], block[start:]
+        for line in re.finditer(r".*\n|.+", block):
+            stamp = stamp_ns(line[0]) or 0
+            self._reached |= stamp >= self._stamp
+            if stamp > self._stamp or (self._reached and not self._repeats_left):
+                self._passed = True
+                return block[: line.start()], block[line.start() :]
+            self._repeats_left -= self._reached and line[0].endswith("\n")
+        return block, ""

@@ -1,6 +1,7 @@
 """What a pod's description says about its containers, as Containers. No I/O."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -12,14 +13,22 @@ from staygpu_exporter.text import plain, stamp_seconds
 Object = Mapping[str, Any]
 
 
-def read_pod(pod: Object, wanted: Sequence[str], api_urls: Mapping[str, str], marker: PurePath | None) -> Listed:
+@dataclass(frozen=True)
+class Sidecar:
+    wanted: Sequence[str]
+    api_urls: Mapping[str, str]
+    marker: PurePath | None
+    has_gpu: bool  # it asks for none, so the node hands them out by variable, even without a runtime class
+
+
+def read_pod(pod: Object, sidecar: Sidecar) -> Listed:
     specs = [*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]]
     status = pod.get("status", {})
     statuses = {s["name"]: s for s in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", []))}
     labels = pod["metadata"].get("labels", {})
-    containers = {spec["name"]: _read(pod, spec, statuses.get(spec["name"], {}), api_urls, marker) for spec in specs}
+    containers = {spec["name"]: _read(pod, spec, statuses.get(spec["name"], {}), sidecar) for spec in specs}
 
-    if wanted:
+    if wanted := sidecar.wanted:
         names = [name for name in wanted if name in containers]
         unknown = ", ".join(plain(name) for name in wanted if name not in containers)
         missing = f"this pod has no container named {unknown}; check --container" if unknown else None
@@ -52,7 +61,7 @@ def _is_staygpu(spec: Object) -> bool:
     return bool(spec["name"] == "staygpu")
 
 
-def _read(pod: Object, spec: Object, status: Object, api_urls: Mapping[str, str], marker: PurePath | None) -> Container:
+def _read(pod: Object, spec: Object, status: Object, sidecar: Sidecar) -> Container:
     name, command, environment = spec["name"], _command(spec), _environment(spec)
     labels = pod["metadata"].get("labels", {})
     engine = engine_of_image(spec["image"]) or engine_of_command(command) or ENGINES.get(labels.get("staygpu.engine"))
@@ -62,9 +71,8 @@ def _read(pod: Object, spec: Object, status: Object, api_urls: Mapping[str, str]
     container_id = (status.get("containerID") or ended.get("containerID") or "").rpartition("/")[2]
     resources = spec.get("resources", {})
     asks = any(key.startswith("nvidia.com/") for key in resources.get("limits", {})) or bool(resources.get("claims"))
-    by_class = (
-        "nvidia" in pod["spec"].get("runtimeClassName", "") and environment.get("NVIDIA_VISIBLE_DEVICES") != "void"
-    )
+    has_runtime = sidecar.has_gpu or "nvidia" in pod["spec"].get("runtimeClassName", "")
+    by_variable = has_runtime and environment.get("NVIDIA_VISIBLE_DEVICES") not in ("void", "none")
     cpu_only = environment.get("CUDA_VISIBLE_DEVICES") == "-1" or bool(engine and engine.cpu_only(command, environment))
     probe = spec.get("livenessProbe", {})
     noticed_within = probe.get("periodSeconds", 10) * (probe.get("failureThreshold", 3) + 1)
@@ -73,14 +81,16 @@ def _read(pod: Object, spec: Object, status: Object, api_urls: Mapping[str, str]
         run=RunId(f"{pod['metadata']['uid']}/{name}", container_id),
         running="running" in state,
         engine=engine.name if engine else None,
-        wants_gpu=(asks or by_class) and not cpu_only,
+        wants_gpu=(asks or by_variable) and not cpu_only,
         id=container_id,
         started_at=stamp_seconds((state.get("running") or ended).get("startedAt") or "") or 0,
         stopped_at=None if "running" in state else stamp_seconds(ended.get("finishedAt") or "") or 0,
         own_network=not pod["spec"].get("hostNetwork"),
-        api_urls=(api_urls.get(name) or f"http://127.0.0.1:{engine.port(command, environment)}",) if engine else (),
+        api_urls=(sidecar.api_urls.get(name) or f"http://127.0.0.1:{engine.port(command, environment)}",)
+        if engine
+        else (),
         mode=labels.get("staygpu.mode"),
-        unrestartable=_why_unrestartable(pod, spec, marker),
+        unrestartable=_why_unrestartable(pod, spec, sidecar.marker),
         stops_within=probe.get("initialDelaySeconds", 0)
         + noticed_within
         + pod["spec"].get("terminationGracePeriodSeconds", 30)
@@ -100,7 +110,8 @@ def _why_unrestartable(pod: Object, spec: Object, marker: PurePath | None) -> st
     if spec["name"] not in testers:
         return (
             f"it has no liveness probe that tests for the marker. Mount the marker's volume in it, and add "
-            f'livenessProbe: {{exec: {{command: [sh, -c, "test ! -e {marker}"]}}}}'
+            f'livenessProbe: {{exec: {{command: [sh, -c, "test ! -e {marker}"]}}}} and, so that it restarts once, '
+            f'lifecycle: {{postStart: {{exec: {{command: [sh, -c, "rm -f {marker}"]}}}}}}'
         )
     return "another container tests for the same marker, and would restart too" if len(testers) > 1 else None
 

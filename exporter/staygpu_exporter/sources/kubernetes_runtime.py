@@ -14,7 +14,7 @@ from lightkube.resources.core_v1 import Pod
 
 from staygpu_exporter.activity import read_interfaces
 from staygpu_exporter.events import Container, Event, ForbiddenError, Listed, NotFoundError, SourceError, Usage
-from staygpu_exporter.sources.kubernetes_pod import read_pod
+from staygpu_exporter.sources.kubernetes_pod import Sidecar, read_pod
 from staygpu_exporter.text import NANOSECONDS, plain, stamp_ns
 
 _TIMEOUT = 10.0
@@ -24,14 +24,14 @@ _CPU_TICKS = re.compile(r"^(\d+) \(.*\) \S(?: -?\d+){10} (\d+) (\d+) ", re.MULTI
 
 class KubernetesRuntime:
     def __init__(self, wanted: Sequence[str], api_urls: Mapping[str, str], marker: Path | None) -> None:
-        self._wanted, self._api_urls, self._marker = wanted, api_urls, marker
+        self._sidecar = Sidecar(wanted, api_urls, marker, has_gpu=Path("/dev/nvidiactl").exists())
         self._pod = os.environ.get("POD_NAME") or socket.gethostname()
         self._client: lightkube.Client | None = None
 
     def containers(self) -> Listed:
         with self._calling("`get` on pods") as client:
             pod = client.get(Pod, self._pod).to_dict()
-        return read_pod(pod, self._wanted, self._api_urls, self._marker)
+        return read_pod(pod, self._sidecar)
 
     def changes(self) -> Iterator[Event]:
         """A watch would need a wider role. The log's end tells of a restart as soon."""

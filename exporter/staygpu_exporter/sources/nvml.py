@@ -69,11 +69,11 @@ class Nvml:
 
         gpus, error, own_loss = tuple(Gpu(**gpu) for gpu in answer["gpus"]), answer["error"], answer["own_access_lost"]
         host = HostRead(gpus=gpus, xids=tuple((uuid, xid) for uuid, xid in answer["xids"]), own_access_lost=own_loss)
+        problem, fault = _ERRORS.get(error, (f"NVML gave error {error}" if error else "NVML lists no GPU", None))
         if gpus:
-            self._pause = 0
+            self._pause, host = 0, replace(host, broken_card=problem if fault else None)
             held = answer["processes"].items()
             return Reading(host, {gpu: by and {int(pid): size for pid, size in by.items()} for gpu, by in held})
-        problem, fault = _ERRORS.get(error, (f"NVML gave error {error}" if error else "NVML lists no GPU", None))
         host = replace(host, problem=_OWN_LOSS if own_loss else problem, driver_fault=None if own_loss else fault)
         # A process that has mapped the library keeps that copy, and the driver's module with it.
         return Reading(host) if error == _LIBRARY_NOT_FOUND else self._fail(host)

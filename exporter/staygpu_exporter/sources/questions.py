@@ -8,13 +8,25 @@ from typing import Any
 from staygpu_exporter.activity import why_busy
 from staygpu_exporter.engines import ENGINES
 from staygpu_exporter.engines.engine import Call
-from staygpu_exporter.events import Access, ApiRead, Container, Event, Probe, Probed, Sampled, SourceError, Usage
+from staygpu_exporter.events import (
+    Access,
+    ApiRead,
+    Container,
+    Event,
+    ForbiddenError,
+    Probe,
+    Probed,
+    Sampled,
+    SourceError,
+    Usage,
+)
 from staygpu_exporter.probe import PROBE_SCRIPT, read_probe
 from staygpu_exporter.sources.protocols import Connect, Host, Runtime
 from staygpu_exporter.text import plain
 
 _SAMPLE_SECONDS = 0.7
 _MOST_MODELS = 64
+_HANGS_AFTER, _LONGEST_PROBE_PAUSE = 9, 900
 
 
 class Questions:
@@ -22,14 +34,30 @@ class Questions:
         self._runtime, self._host, self._connect = runtime, host, connect
         self._call: Call | None = None
         self._notes: dict[str, Any] = {}
+        self._probe_pause, self._probe_again_at, self._probe_problem = 0, 0.0, ""
 
     def probe(self, container: Container, suspicions: int = 0) -> Probed:
         at = time.time()
         try:
-            probe = read_probe(self._runtime.execute(container, PROBE_SCRIPT), at)
+            probe = read_probe(self._run_probe(container), at)
         except SourceError as error:
             probe = Probe(Access.CANNOT_TELL, str(error), at)
         return Probed(container.name, container.run, probe, suspicions)
+
+    def _run_probe(self, container: Container) -> str:
+        """An exec that hangs in the driver, or may not start, can never be removed. So those are repeated ever less."""
+        began = time.monotonic()
+        if began < self._probe_again_at:
+            raise SourceError(self._probe_problem)
+        try:
+            output = self._runtime.execute(container, PROBE_SCRIPT)
+        except SourceError as error:
+            if isinstance(error, ForbiddenError) or time.monotonic() - began > _HANGS_AFTER:
+                self._probe_pause = min(self._probe_pause * 4 or 1, _LONGEST_PROBE_PAUSE)
+                self._probe_again_at, self._probe_problem = time.monotonic() + self._probe_pause, str(error)
+            raise
+        self._probe_pause = 0
+        return output
 
     def poll(self, container: Container) -> ApiRead:
         assert container.engine
