@@ -81,7 +81,7 @@ def soak(lab, sidecar, box, losses):
     deadline = time.monotonic() + LONGEST
     client.start()
     for number in range(losses):
-        if number in (0, losses // 2 + 5):
+        if number in (0, losses * 6 // 10, losses * 8 // 10):
             seen[f"before loss {number + 1}"] = vitals(sidecar)
         run = box.started_at()
         if trouble := chance.choice([None, None, run_out_of_memory, forge_lines]):

@@ -26,6 +26,7 @@ class Activity:
     holds_model: bool = False  # or may, where nothing can tell
     permanent: bool = False  # it will never load a model again
     last_request_at: float = 0.0
+    measured_at: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def _activity(evidence: Evidence, host: HostRead, now: float) -> Activity:
             busy = "it is answering requests"
         if not busy and sampled.problem and holds_model:
             busy = f"it may be working ({sampled.problem})"
-    return Activity(busy, fresh and not busy, holds_model, permanent, last_request_at)
+    return Activity(busy, fresh and not busy, holds_model, permanent, last_request_at, sampled.at if sampled else 0)
 
 
 def _sources(evidence: Evidence) -> Iterator[tuple[str, str | None]]:

@@ -95,7 +95,9 @@ class Host(Restarter):
             listed_at=self.now,
             probe=server.probe,
             has_gpu=not server.lost if running else None,
-            activity=Activity("it is computing" if server.busy else None, quiet=sampled and not server.busy),
+            activity=Activity(
+                "it is computing" if server.busy else None, quiet=sampled and not server.busy, measured_at=self.now
+            ),
         )
 
     def step(self, seconds):

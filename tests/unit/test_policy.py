@@ -16,7 +16,9 @@ from staygpu_watchdog.policy import decide
 
 NOW = 1_800_000_000
 BOX = Container("box", RunId("id", "1"), running=True, engine="ollama", wants_gpu=True)
-LOST = Assessment(BOX, State.FALLBACK, probe=Probe(Access.DENIED, at=NOW), activity=Activity(quiet=True))
+LOST = Assessment(
+    BOX, State.FALLBACK, probe=Probe(Access.DENIED, at=NOW), activity=Activity(quiet=True, measured_at=NOW)
+)
 PASSED = Preflight(True, "", NOW - 1)
 BUSY = Activity(busy="it is computing")
 
@@ -84,7 +86,7 @@ def test_every_reason_is_tested():
         {"history": tried(9000, 8000, outcome=Outcome.FAILURE), "pause": Pause(resumed_at=NOW)},
         {"preflight": Preflight(None, "", NOW)},
         {"activity": BUSY, "draining_for": 120},
-        {"activity": Activity(None, True, True, last_request_at=NOW - 600), "state": State.AT_RISK},
+        {"activity": Activity(None, True, True, last_request_at=NOW - 600, measured_at=NOW), "state": State.AT_RISK},
     ],
 )
 def test_it_restarts(changes):
@@ -100,6 +102,7 @@ def test_no_other_state_leads_to_anything(state):
     ("changes", "step"),
     [
         ({"activity": Activity()}, Step.SAMPLE),
+        ({"activity": Activity(quiet=True, measured_at=NOW - 0.5)}, Step.SAMPLE),
         ({"preflight": None}, Step.PREFLIGHT),
         ({"preflight": Preflight(True, "", NOW - 31)}, Step.PREFLIGHT),
         ({"probe": Probe(Access.DENIED, at=NOW - 2)}, Step.PROBE),

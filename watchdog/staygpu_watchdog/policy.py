@@ -118,6 +118,9 @@ def _last_checks(seen: Assessment, situation: Situation, limits: Limits, now: fl
         return Decision("Checking that a restart can work.", steps=(Step.SAMPLE, Step.PREFLIGHT), takes_turn=True)
     if not limits.trust_log and (probe is None or probe.at < preflight.at or has_passed(_PROBE_LASTS, probe.at, now)):
         return Decision("Probing once more.", steps=(Step.SAMPLE, Step.PROBE), takes_turn=True)
+    # Quiet has the last word, since a request that arrives after it is cut.
+    if seen.activity.quiet and seen.activity.measured_at < max(preflight.at, probe.at if probe else 0):
+        return Decision("Checking that it is still quiet.", steps=(Step.SAMPLE,), takes_turn=True)
     return None
 
 
