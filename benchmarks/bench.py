@@ -35,15 +35,9 @@ def show(what, value, unit, *, peer=None, limit=None):
 
 def logs(lab):
     small, big = (write_log(lab.path / f"{size}.log", size) for size in (10, 100))
-    output, mtail_cpu, _ = run_to_the_end(*MTAIL, "--one_shot", "--one_shot_format=prometheus", "--logs", big.path)
-    for name, count in (
-        ("context_errors", big.context_errors),
-        ("loads_finished", big.loads),
-        ("request_seconds_count", big.requests),
-    ):
-        assert float(re.search(rf"^{name}\S* (\S+)", output, re.MULTILINE)[1]) == count, f"mtail missed {name}"
-
-    (small_cpu, small_peak), (cpu, peak) = diagnose(small), diagnose(big)
+    # The best of three turns each, since a shared machine's speed drifts.
+    turns = [(mtail(big), diagnose(big), diagnose(small)) for _ in range(3)]
+    mtail_cpu, (cpu, peak), (small_cpu, small_peak) = map(min, zip(*turns, strict=True))
     show("diagnose 100 MB: CPU, against mtail", cpu, "s", peer=mtail_cpu, limit=0.2)
     show("diagnose 100 MB: CPU, against 10 MB", cpu, "s", peer=small_cpu, limit=10)
     show("diagnose 100 MB: peak memory, against 10 MB", peak, "MiB", peer=small_peak, limit=1.1)
@@ -53,6 +47,18 @@ def logs(lab):
         show(f"backlog of 100 MB{name}: CPU, against mtail", cpu, "s", peer=mtail_cpu, limit=1)
         show(f"backlog of 100 MB{name}: peak PSS, against 10 MB", peak, "MiB", peer=small_peak, limit=1.1)
         show(f"backlog of 100 MB{name}: slowest scrape meanwhile", slowest, "s", limit=1)
+
+
+def mtail(log):
+    output, cpu, _ = run_to_the_end(*MTAIL, "--one_shot", "--one_shot_format=prometheus", "--logs", log.path)
+    expected = {
+        "context_errors": log.context_errors,
+        "loads_finished": log.loads,
+        "request_seconds_count": log.requests,
+    }
+    for name, count in expected.items():
+        assert float(re.search(rf"^{name}\S* (\S+)", output, re.MULTILINE)[1]) == count, f"mtail missed {name}"
+    return cpu
 
 
 def diagnose(log):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 
 from staygpu_exporter.engines import scanner
 from staygpu_exporter.logs import cuda, facts
@@ -43,15 +44,18 @@ class Repeated:
     last_line: int = 0
 
     def add(self, found: Finding) -> None:
-        if any(found is known for known in self.examples):  # one line can explain many loads
+        if id(found) in map(id, self.examples):  # one line can explain many loads
             return
         self.count, self.last_line = self.count + 1, max(self.last_line, found.line)
-        if len(self.examples) < _MOST_EXAMPLES and all(_kind(found) != _kind(known) for known in self.examples):
+        if len(self.examples) < _MOST_EXAMPLES and _kind(found.evidence) not in [
+            _kind(known.evidence) for known in self.examples
+        ]:
             self.examples.append(found)
 
 
-def _kind(found: Finding) -> str:
-    return re.sub(r"[\d.]+", "", found.evidence)[:60]
+@lru_cache(64)
+def _kind(evidence: str) -> str:
+    return re.sub(r"[\d.]+", "", evidence)[:60]
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,8 @@ class _Reader:
                 self._saw_more = True
             if isinstance(record.fact, facts.ContextError):
                 self._context_errors[cuda.label_of(record.fact.code)] += 1
-            self._turn_to_the_speaker(record)
+            if "| " in record.prefix or "[pod/" in record.prefix:
+                self._turn_to_the_speaker(record)
             self._note(self._story.read(record))
         self._line, self._size = self._line + block.count("\n"), self._size + len(block)
         self._start += block.lstrip()[: 1000 - len(self._start)]
@@ -111,7 +116,7 @@ class _Reader:
 
     def _turn_to_the_speaker(self, record: Record) -> None:
         """A name counts as a server's only once a server has started under it."""
-        if ("| " in record.prefix or "[pod/" in record.prefix) and (speaker := _SPEAKER.search(record.prefix)):
+        if speaker := _SPEAKER.search(record.prefix):
             name = speaker[1] or speaker[0]
             if isinstance(record.fact, facts.ServerStarted | facts.Configured) and len(self._stories) < _MOST_SERVERS:
                 self._stories.setdefault(name, Story() if self._stories else self._story)

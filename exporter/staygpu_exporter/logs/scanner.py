@@ -7,6 +7,7 @@ scan consumes each record whole, its quoted values included, so an error quoted 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 from staygpu_exporter.logs import ggml
@@ -42,7 +43,7 @@ def _choice(found: re.Match[str]) -> int:
 
 
 class Scanner:
-    """Holds no state but its rules, so threads can share one."""
+    """Threads can share one."""
 
     def __init__(self, tables: Mapping[str, Sequence[Rule]]) -> None:
         rules: list[tuple[str | None, Rule]] = [(None, rule) for rule in ggml.RULES]
@@ -52,6 +53,8 @@ class Scanner:
         patterns = [*(rule.pattern for _, rule in self._lines), _RECORD, *ggml.MODEL_METADATA, *_QUOTED_VALUES]
         self._any_record = _any_of(patterns)
         self._any_message = _any_of([rule.pattern for _, rule in self._messages])
+        # An error comes twenty times in a row.
+        self._facts_of_record = lru_cache(1)(lambda *groups: tuple(self._record_facts(*groups)))
         self._groups = [range(a + 1, b) for a, b in pairwise([0, *self._any_record.groupindex.values()])]
 
     def scan(self, text: str, first_line: int = 1) -> Iterator[Record]:
@@ -78,7 +81,7 @@ class Scanner:
                 if fact := rule.fact(*groups):
                     yield found, engine, fact
             elif not wrapped:
-                for engine, fact in self._record_facts(*groups):
+                for engine, fact in self._facts_of_record(*groups):
                     yield found, engine, fact
 
     def _record_facts(self, source: str | None, quoted: str, rest: str) -> Iterator[tuple[str | None, Fact]]:
