@@ -1,11 +1,15 @@
 import json
 import re
+import shutil
 import sys
 
 import pytest
+import yaml
 
 from staygpu import VERSION
 from tests.harness import PROJECT, run
+from tests.harness.fixtures import needs
+from tests.harness.lab import CACHE
 
 MONITORING = PROJECT / "deploy/kubernetes/components/monitoring"
 
@@ -29,3 +33,20 @@ def test_the_dashboard_keeps_apart_pods_whose_containers_share_a_name():
 @pytest.mark.parametrize("path", ["compose.yaml", "deploy/kubernetes/components/sidecar/patch.yaml", "README.md"])
 def test_the_image_is_named_after_this_release(path):
     assert set(re.findall(r"image: staygpu:(\S+)", (PROJECT / path).read_text())) == {VERSION}
+
+
+def test_the_components_fit_together_on_a_deployment_of_ones_own(tmp_path):
+    needs(kubectl := str(CACHE / "kubernetes/bin/kubectl"))
+    shutil.copytree(PROJECT / "deploy/kubernetes", tmp_path, dirs_exist_ok=True)
+    components = [f"components/{path.name}" for path in (tmp_path / "components").iterdir()]
+    (tmp_path / "kustomization.yaml").write_text(
+        json.dumps({"namespace": "mine", "resources": ["ollama.yaml"], "components": components})
+    )
+    made = {item["kind"]: item for item in yaml.safe_load_all(run(kubectl, "kustomize", tmp_path).stdout)}
+    pod, monitor = made["Deployment"]["spec"]["template"], made["PodMonitor"]["spec"]
+    assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert monitor["podMetricsEndpoints"][0]["port"] == pod["spec"]["initContainers"][0]["ports"][0]["name"]
+    assert {"name": "models", "persistentVolumeClaim": {"claimName": "ollama-models"}} in pod["spec"]["volumes"]
+    assert made["PrometheusRule"]["spec"] == yaml.safe_load(
+        (PROJECT / "deploy/prometheus/staygpu.rules.yml").read_text()
+    )
