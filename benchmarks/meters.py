@@ -10,11 +10,10 @@ from contextlib import closing, suppress
 
 import psutil
 
+from staygpu_exporter.text import MIB
 from tests.harness import until
 from tests.harness.lab import GPU, IMAGE
 from tests.harness.sidecar import Endpoint
-
-MIB = 2**20
 
 
 def family(pid):

@@ -6,10 +6,9 @@ import structlog
 
 from staygpu_exporter.assessment import Assessment
 from staygpu_exporter.snapshot import Incident, Snapshot
-from staygpu_exporter.vocabulary import Cause, Placement, State
+from staygpu_exporter.vocabulary import WORST_FIRST, Cause, Placement, State
 
 _MOST_INCIDENTS = 50
-_WORST_FIRST = (State.FALLBACK, State.AT_RISK, State.DEGRADED)
 _SOURCE_WORDS = {
     "logs": "Cannot read the container's log.",
     "api": "The server's API does not answer, so its models have no names. If the address is wrong, set --api-url.",
@@ -84,7 +83,7 @@ class Chronicle:
             state = seen.state if found.cause is Cause.GPU_ACCESS_LOST else State.DEGRADED
             same = [old for old in incidents if (old.container, old.cause, old.ended) == (name, found.cause, None)]
             if same:
-                worst = min(state, same[0].state, key=_WORST_FIRST.index)
+                worst = min(state, same[0].state, key=WORST_FIRST.index)
                 incidents[incidents.index(same[0])] = replace(same[0], state=worst)
             else:
                 incidents.append(Incident(name, found.cause, state, found.summary, now))

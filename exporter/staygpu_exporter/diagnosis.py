@@ -16,7 +16,7 @@ from staygpu_exporter.logs.findings import Finding
 from staygpu_exporter.logs.load import Load
 from staygpu_exporter.logs.pastes import unpaste
 from staygpu_exporter.logs.story import Story
-from staygpu_exporter.vocabulary import Cause, Placement, State, state_of
+from staygpu_exporter.vocabulary import WORST_FIRST, Cause, Placement, State, state_of
 
 _MOST_EXAMPLES = 3
 _GIVE_UP_ON_BINARY_AFTER = 2**22  # characters
@@ -143,7 +143,7 @@ class _Reader:
         for story in stories:
             self._note(story.end())
         collect = None if self._findings else self._what_is_missing()
-        story = min(stories, key=lambda story: list(State).index(_state(story)))
+        story = min(stories, key=lambda story: WORST_FIRST.index(_state(story)))
         state = State.UNKNOWN if collect else _state(story)
         verdict = Verdict.FAULT if self._findings else Verdict.INCONCLUSIVE if collect else Verdict.HEALTHY
         findings = sorted(self._findings.values(), key=lambda found: found.examples[0].line)

@@ -33,6 +33,7 @@ class Cause(StrEnum):
 
 ON_GPU = (Placement.GPU, Placement.PARTIAL)
 LOST_STATES = (State.FALLBACK, State.AT_RISK)
+WORST_FIRST = (State.FALLBACK, State.AT_RISK, State.DEGRADED, State.UNKNOWN, State.DOWN, State.OK)
 # With one of these the server cannot use the card for any model.
 CARD_UNUSABLE = (Cause.NO_GPU, Cause.DRIVER_FAULT, Cause.DRIVER_MISMATCH, Cause.UNSUPPORTED_GPU)
 

@@ -1,6 +1,6 @@
 """Asks whether a container that starts now would get the GPU, and keeps each answer for as long as it matters."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -34,10 +34,8 @@ def judge_by_nvml(host: HostRead) -> Preflight:
 
 
 class Preflights:
-    def __init__(
-        self, restarter: Restarter, worker: Worker, method: str, read_nvml: Callable[[], HostRead] = read_nvml_anew
-    ) -> None:
-        self._restarter, self._worker, self._method, self._read_nvml = restarter, worker, method, read_nvml
+    def __init__(self, restarter: Restarter, worker: Worker, method: str) -> None:
+        self._restarter, self._worker, self._method = restarter, worker, method
         self._latest: dict[RunId, Preflight] = {}
         self._running = 0
         self._tidied_at: float | None = None
@@ -75,7 +73,7 @@ class Preflights:
                 return trial
             if self._method == "container":
                 return Preflight(False, f"{trial.detail}, and --preflight is `container`")
-        return judge_by_nvml(host if host and host.hung else self._read_nvml())
+        return judge_by_nvml(host if host and host.hung else read_nvml_anew())
 
     def _note(self, run: RunId, result: Preflight | SourceError, now: float) -> None:
         self._running -= 1

@@ -8,11 +8,10 @@ from pathlib import Path
 from staygpu import wording
 from staygpu.wording import Entry
 from staygpu_exporter.text import duration_text, size_text, time_text
-from staygpu_exporter.vocabulary import State
+from staygpu_exporter.vocabulary import WORST_FIRST
 
 _MOST_EVENTS = 15
 _COLOURS = 4
-_ORDER = (State.FALLBACK, State.AT_RISK, State.DEGRADED, State.UNKNOWN, State.DOWN, State.OK)
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="refresh" content="5"><link rel="icon" href="data:,">'
@@ -44,7 +43,7 @@ def _style() -> _Markup:
 
 def render_page(document: Entry) -> str:
     now = document["at"] or 0
-    containers = sorted(document["containers"], key=lambda container: _ORDER.index(container["state"]))
+    containers = sorted(document["containers"], key=lambda container: WORST_FIRST.index(container["state"]))
     worst = containers[0]["state"].replace("_", " ") if containers else "nothing watched"
     links = (_tag("a", "metrics", href="metrics"), " · ", _tag("a", "JSON", href="status"))
     body = _tag(

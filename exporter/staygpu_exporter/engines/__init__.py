@@ -1,6 +1,7 @@
 """The inference servers that staygpu knows, one module each."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
 
 from staygpu_exporter.engines import llama_server, model_runner, ollama
@@ -22,3 +23,7 @@ def engine_of_image(image: str) -> Engine | None:
 
 def engine_of_command(command: str) -> Engine | None:
     return next((engine for engine in ENGINES.values() if re.search(rf"(^|[/ ]){engine.program}( |$)", command)), None)
+
+
+def is_set_to_the_cpu(engine: Engine | None, command: str, environment: Mapping[str, str]) -> bool:
+    return environment.get("CUDA_VISIBLE_DEVICES") == "-1" or bool(engine and engine.cpu_only(command, environment))

@@ -94,8 +94,8 @@ def _died(fields: Fields) -> facts.Fact | None:
     return None if re.search("signal: killed|context canceled", fields["error"]) else facts.RunnerDied()
 
 
-def _problem(pattern: str, cause: Cause, sample: str) -> Message:
-    return Message(pattern, lambda _: facts.DiscoveryProblem(cause), sample)
+def _problem(pattern: str, cause: Cause, sample: str, cure: str = "") -> Message:
+    return Message(pattern, lambda _: facts.DiscoveryProblem(cause, cure), sample)
 
 
 _STARTUP: tuple[Rule, ...] = (
@@ -113,10 +113,11 @@ _STARTUP: tuple[Rule, ...] = (
         lambda _: facts.NothingDiscovered(),
         'msg="no compatible GPUs were discovered"',
     ),
-    Message(
+    _problem(
         "llama-server (?:GPU discovery watchdog|discovery:) timed out",
-        lambda _: facts.DiscoveryProblem(Cause.NO_GPU, advice.SLOW_DISCOVERY),
+        Cause.NO_GPU,
         'msg="llama-server GPU discovery watchdog timed out"',
+        advice.SLOW_DISCOVERY,
     ),
     _problem("no nvidia devices detected", Cause.NO_GPU, 'msg="no nvidia devices detected by library libcuda.so"'),
     _problem(

@@ -54,7 +54,7 @@ def failure_finding(record: Record, complaint: Record | None = None) -> Finding:
         return finding(Cause.VRAM_EXHAUSTED, record)
     if complaint:
         return finding(Cause.RUNNER_CRASH, complaint, "The loader gave up.", advice.LOAD_REFUSED)
-    if "timed out waiting" in error and "context canceled" not in error:
+    if "timed out waiting" in error:
         return finding(Cause.RUNNER_CRASH, record, "The load timed out.", advice.SLOW_LOAD)
     killed = "It was killed, which is most often the kernel's answer to too little RAM."
     return finding(Cause.RUNNER_CRASH, record, killed if "signal: killed" in error else "")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from staygpu_exporter.engines import ENGINES, engine_of_command, engine_of_image
+from staygpu_exporter.engines import ENGINES, engine_of_command, engine_of_image, is_set_to_the_cpu
 from staygpu_exporter.engines.engine import Engine
 from staygpu_exporter.events import Container, RunId
 from staygpu_exporter.exposure import Grant, docker_exposure
@@ -80,7 +80,7 @@ def read_container(details: Details, network_owner: Details, around: Surrounding
     state, engine, grant = details["State"], engine_of(details), grant_of(details)
     command, environment = command_of(details), environment_of(details)
     started, finished = (max(stamp_ns(state[key]) or 0, 0) for key in ("StartedAt", "FinishedAt"))
-    cpu_only = environment.get("CUDA_VISIBLE_DEVICES") == "-1" or bool(engine and engine.cpu_only(command, environment))
+    cpu_only = is_set_to_the_cpu(engine, command, environment)
     alive = state["Running"] and not state.get("Restarting")
     return Container(
         name=details["Name"].removeprefix("/"),

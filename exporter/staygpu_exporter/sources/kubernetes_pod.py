@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from staygpu_exporter.engines import ENGINES, engine_of_command, engine_of_image
+from staygpu_exporter.engines import ENGINES, engine_of_command, engine_of_image, is_set_to_the_cpu
 from staygpu_exporter.events import Container, Listed, RunId
 from staygpu_exporter.exposure import KUBERNETES
 from staygpu_exporter.text import plain, stamp_seconds
@@ -73,7 +73,7 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: Sidecar) -> Contai
     asks = any(key.startswith("nvidia.com/") for key in resources.get("limits", {})) or bool(resources.get("claims"))
     has_runtime = sidecar.has_gpu or "nvidia" in pod["spec"].get("runtimeClassName", "")
     by_variable = has_runtime and environment.get("NVIDIA_VISIBLE_DEVICES") not in ("void", "none")
-    cpu_only = environment.get("CUDA_VISIBLE_DEVICES") == "-1" or bool(engine and engine.cpu_only(command, environment))
+    cpu_only = is_set_to_the_cpu(engine, command, environment)
     probe = spec.get("livenessProbe", {})
     noticed_within = probe.get("periodSeconds", 10) * (probe.get("failureThreshold", 3) + 1)
     return Container(
