@@ -1,5 +1,6 @@
 """Measures staygpu beside mtail and node_exporter: python -m benchmarks.bench [logs] [idle] [delays] [scale] [pod]"""
 
+import compileall
 import json
 import re
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+import staygpu
+import staygpu_exporter
 from benchmarks.meters import Imaged, cpu_seconds, host_cpu_seconds, pss_mib, run_to_the_end, scrape_ms
 from benchmarks.workload import write_log
 from staygpu_exporter.collect.schedule import GUARDED_SLOWDOWN
@@ -37,6 +40,9 @@ def show(what, value, unit, *, peer=None, limit=None):
 
 def logs(lab):
     small, big = (write_log(lab.path / f"{size}.log", size) for size in (10, 100))
+    # As pip does for an installed copy. A checkout has no bytecode where PYTHONDONTWRITEBYTECODE is set.
+    for package in (staygpu, staygpu_exporter):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     # The best of three turns each, since a shared machine's speed drifts.
     turns = [(mtail(big), diagnose(big), diagnose(small)) for _ in range(3)]
     mtail_cpu, (cpu, peak), (small_cpu, small_peak) = map(min, zip(*turns, strict=True))
