@@ -11,15 +11,20 @@ _BYTES = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 2**40, "KB": 10**3,
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *(B|[KMGT]iB|[KMG]B)")
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _INTEGER = re.compile(r"-?[0-9]{1,15}")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_URL_CREDENTIALS = re.compile(r"://[^/\s]*@")
 
 
 def sizes_in(text: str) -> list[int]:
-    return [int(float(number) * _BYTES[unit]) for number, unit in _SIZE.findall(text)]
+    return [_bytes(number, unit) for number, unit in _SIZE.findall(text)]
 
 
 def size_in(text: str) -> int | None:
-    return next(iter(sizes_in(text)), None)
+    found = _SIZE.search(text)
+    return _bytes(*found.groups()) if found else None
+
+
+def _bytes(number: str, unit: str) -> int:
+    return int(float(number) * _BYTES[unit])
 
 
 def integer_in(text: str) -> int | None:
@@ -67,7 +72,7 @@ def time_text(seconds: float) -> str:
 
 def plain(text: object, limit: int = 300) -> str:
     """Someone else's text as one short line, without control characters or a URL's credentials."""
-    line = _URL_CREDENTIALS.sub("", " ".join(str(text)[: limit * 8].split()))
+    line = _URL_CREDENTIALS.sub("://", " ".join(str(text)[: limit * 8].split()))
     if not line.isprintable():
         line = "".join(character if character.isprintable() else "?" for character in line[: limit + 1])
     return line if len(line) <= limit else line[: limit - 3] + "..."

@@ -8,6 +8,7 @@ from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 
 _MOST_DEVICES = 64  # a log can name any number of them
+_OF_ONE_MODEL = (facts.Offloaded, facts.Weights, facts.WorkingBuffer, facts.ContextSet)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +100,9 @@ class Loading:
 
     def add(self, entry: LogEntry) -> None:
         self.latest = entry
+        if self.in_draft and isinstance(entry.fact, _OF_ONE_MODEL):
+            return
         match fact := entry.fact:
-            case facts.Offloaded() | facts.Weights() | facts.WorkingBuffer() | facts.ContextSet() if self.in_draft:
-                pass
             case facts.DraftBegan():
                 self.in_draft = True
             case facts.Overflowing():

@@ -182,7 +182,7 @@ class Observations:
             case facts.ModelUnloaded():
                 self.models_changed_at = now
             case facts.ContextError():
-                counts.context_errors[cuda.label_of(fact.code)] += 1
+                counts.context_errors[cuda.label_of(fact.code)] += 1 + fact.repeats
             case facts.CudaInitFailed():
                 counts.init_failures += 1
 

@@ -24,6 +24,7 @@ _MOST_MODELS = 64  # a log can name any number of them
 _NAME_FOLLOWS = 3  # lines after a load, within which Ollama 0.30+ names the model for the request that loaded it
 _CHILD = re.compile(r"(?<!\S)\[ *(\d{1,5})\] ")  # a router puts its child's port in front of each line
 _NO_GPU_AT_ALL = facts.RunnerHasNoGpu(of_any_kind=True)
+_OF_ANY_MODEL = (facts.ModelTitle, facts.Complaint, facts.ContextSet)
 _T = TypeVar("_T")
 
 
@@ -232,9 +233,7 @@ class ServerLog:
             return self._runner_died(entry)
         elif isinstance(fact, facts.WorkingBuffer) and not self.loading:
             return None  # a runner can reserve its buffers again after the load
-        elif isinstance(fact, facts.ModelTitle | facts.Complaint | facts.ContextSet) and not (
-            self.loading and self.loading.arguments
-        ):
+        elif not (self.loading and self.loading.arguments) and isinstance(fact, _OF_ANY_MODEL):
             return None  # the server also reads models that it does not load
         self.loading = self.loading or Loading(line=entry.line, latest=entry)
         self.loading.add(entry)

@@ -14,7 +14,8 @@ from staygpu_exporter.logs.lines import whole_lines
 _TEXT_KEYS = ("log", "MESSAGE", "message", "line", "textPayload", "body")
 _DOCKER_SPLITS_AT = 16_000  # 16 KiB, less a margin for characters of several bytes
 _CRI_LINE = re.compile(r"\S+ std(?:out|err) ([PF]) ")
-_CRI_PART = re.compile(r"P (?<=std(?:out|err) P )")
+_CRI_STREAM = re.compile(r" std(?:out|err) [PF] ")
+_LONGEST_PREAMBLE = 4096
 _JSON_START = re.compile(r'\{\s*"')
 _CUT_ENTRY = re.compile(rf'"(?:{"|".join(_TEXT_KEYS)}|msg)": ?"((?>[^"\\]++|\\.)*+)')  # its end was cut off in pasting
 _LONGEST_CUT_ENTRY = 2**14
@@ -51,7 +52,8 @@ class _Unwrapper:
         self._breaks_owed = 0
 
     def unwrap(self, block: str) -> str:
-        if not (self._breaks_owed or _CRI_PART.search(block) or _JSON_START.search(block)):
+        is_cri = _CRI_STREAM.search(block, 0, _LONGEST_PREAMBLE)  # such a file has it on every line
+        if not (self._breaks_owed or is_cri or ("{" in block and _JSON_START.search(block))):
             return block
         *whole, rest = block.split("\n")
         return "".join(self._line(line, "\n") for line in whole) + self._line(rest, "")

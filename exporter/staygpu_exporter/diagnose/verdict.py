@@ -58,7 +58,8 @@ class FaultGroup:
     def add(self, found: Fault) -> None:
         if id(found) in map(id, self.examples):  # one line can explain many loads
             return
-        self.count, self.last_line = self.count + 1, max(self.last_line, found.line)
+        self.count += 1 + found.repeats
+        self.last_line = max(self.last_line, found.line + found.repeats)
         if len(self.examples) < _MOST_EXAMPLES and _kind(found.evidence) not in [
             _kind(known.evidence) for known in self.examples
         ]:
@@ -122,18 +123,21 @@ class _Reader:
         # Once a server is known, the rules for other programs would only slow the scan.
         is_known = self._log.engine not in (None, GENERIC.name) and not self._logs
         for entry in (scanner(*_SERVERS) if is_known else scanner()).scan(block, self._line):
-            if isinstance(entry.fact, facts.AccessLines):
+            fact, prefix = entry.fact, entry.prefix
+            if isinstance(fact, facts.AccessLines):
                 self._saw_access = True
                 self._saw_a_failure = self._saw_a_failure or (
-                    not self._faults and bool(_FAILED_REQUEST.search(entry.fact.text))
+                    not self._faults and bool(_FAILED_REQUEST.search(fact.text))
                 )
             else:
                 self._saw_more = True
-            if isinstance(entry.fact, facts.ContextError):
-                self._context_errors[cuda.label_of(entry.fact.code)] += 1
-            if "| " in entry.prefix or "[pod/" in entry.prefix:
+            if isinstance(fact, facts.ContextError):
+                self._context_errors[cuda.label_of(fact.code)] += 1 + fact.repeats
+            if "| " in prefix or "[pod/" in prefix:
                 self._turn_to_the_speaker(entry)
-            self._note(self._log.read(entry), self._log)
+            if told := self._log.read(entry):
+                self._note(told, self._log)
+            self._saw_gpu |= self._log.run.had_gpu
         self._saw_more = self._saw_more or bool(_OF_A_SERVER.search(block))
         self._line += block.count("\n")
         self._is_empty = self._is_empty and block.isspace()
@@ -147,7 +151,6 @@ class _Reader:
             self._log = self._logs.get(name, self._log)
 
     def _note(self, told: list[Told], log: ServerLog) -> None:
-        self._saw_gpu |= log.run.had_gpu
         for item in told:
             if isinstance(item, Load):
                 self._loads.append(item)
@@ -165,6 +168,7 @@ class _Reader:
         logs = list(self._logs.values()) or [self._log]
         for log in logs:
             self._note(log.end(), log)
+            self._saw_gpu |= log.run.had_gpu
         collect = None if self._faults else self._what_is_missing()
         log = min(logs, key=lambda log: WORST_FIRST.index(_state(log)))
         state = State.UNKNOWN if collect else _state(log)

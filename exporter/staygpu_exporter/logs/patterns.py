@@ -5,5 +5,6 @@ times the memory of the text. A group with such a repeat is atomic, `(?>...)*+`,
 group consumed the text of the round that failed.
 """
 
-QUOTED = r'"[^"\\\n]*+(?>\\.[^"\\\n]*+)*+"?'  # the closing quote may have been cut off
+IN_QUOTES = r'[^"\\\n]*+(?>\\.[^"\\\n]*+)*+'
+QUOTED = f'"{IN_QUOTES}"?'  # the closing quote may have been cut off
 SIZE = r"\d{1,12}(?:\.\d{1,9})? *[KMG]i?B"

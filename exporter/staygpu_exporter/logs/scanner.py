@@ -6,11 +6,11 @@ scan consumes each record whole, its quoted values included, so an error quoted 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from staygpu_exporter.logs.patterns import QUOTED
+from staygpu_exporter.logs.patterns import IN_QUOTES, QUOTED
 from staygpu_exporter.model.facts import Fact, LogEntry
 from staygpu_exporter.model.rules import Fields, Line, Message, Rule
 
@@ -21,7 +21,8 @@ _KEY = r'[\w.]{1,100}+|"[\w. ]{1,100}+"'
 _BODY = rf"msg=({_VALUE})((?> ++(?!time=|level=)(?:{_KEY})=(?:{_VALUE}))*+)"
 # People often trim a record's time and level.
 _RECORDS = (rf"level=\w{{1,20}}+ ++(source=\S{{1,200}}+ ++)?{_BODY}", rf"source=(\w{{1,60}}+\.go:\d{{1,6}}) {_BODY}")
-_FIELD = re.compile(rf" ({_KEY})=({_VALUE})")
+# Within a record that has been found. Its groups leave out the quotes.
+_FIELD = re.compile(rf' "?([\w. ]++)"?="?((?<="){IN_QUOTES}|[^\s"]*+)')
 _QUOTED_VALUES = (rf"={QUOTED}", rf": ?{QUOTED}")
 _STARTS_WITH_A_LETTER = re.compile(r"\w[^?*+{]")
 _ESCAPE = re.compile(r"\\(.)")
@@ -31,11 +32,16 @@ _LONGEST_EVIDENCE = 2400
 _LONGEST_PART = 2**14  # of a record's message, and of its fields; a rule sees no more
 
 
-def _unquote(value: str) -> str:
-    if not value.startswith('"'):
-        return value
-    text = value[1:].removesuffix('"')
+def _unescape(text: str) -> str:
     return _ESCAPE.sub(lambda found: " " if found[1] in "nrt" else found[1], text) if "\\" in text else text
+
+
+@lru_cache(64)  # most records of a load are those of the load before
+def _record_fact(fact_of: Callable[[Fields], Fact | None], message: str, rest: str) -> Fact | None:
+    pairs = _FIELD.findall(rest)
+    if "\\" in rest:
+        pairs = [(key, _unescape(value)) for key, value in pairs]
+    return fact_of(defaultdict(str, pairs, msg=message))
 
 
 def _any_of(patterns: Sequence[str]) -> tuple[re.Pattern[str], dict[int | None, tuple[int, range]]]:
@@ -63,8 +69,6 @@ class Scanner:
         patterns = [*(rule.pattern for _, rule in self._lines), *_RECORDS, *ignored, *_QUOTED_VALUES]
         self._any_record, self._record_choices = _any_of(patterns)
         self._any_message, self._message_choices = _any_of([f"(?:{rule.pattern})" for _, rule in self._messages])
-        # Ollama repeats an error some twenty times in a row, so the last result is cached.
-        self._facts_of_record = lru_cache(1)(lambda *groups: tuple(self._record_facts(*groups)))
 
     def scan(self, text: str, first_line: int = 1) -> Iterator[LogEntry]:
         if "\x1b" in text:
@@ -77,9 +81,11 @@ class Scanner:
             if breaks := text.count("\n", counted_to, start):
                 line, line_start = line + breaks, text.rfind("\n", counted_to, start) + 1
             counted_to = start
-            evidence = text[start : min(found.end(), start + _LONGEST_EVIDENCE)]
-            prefix = text[line_start : min(start, line_start + _LONGEST_PREFIX)]
-            yield LogEntry(fact, engine, line, evidence, prefix, text[max(line_start, start - _LONGEST_LEAD) : start])
+            if start - line_start <= _LONGEST_PREFIX:
+                prefix = lead = text[line_start:start]
+            else:
+                prefix, lead = text[line_start : line_start + _LONGEST_PREFIX], text[start - _LONGEST_LEAD : start]
+            yield LogEntry(fact, engine, line, found[0][:_LONGEST_EVIDENCE], prefix, lead)
 
     def _facts(self, text: str, *, wrapped: bool = False) -> Iterator[tuple[re.Match[str], str | None, Fact]]:
         lines = len(self._lines)
@@ -91,18 +97,12 @@ class Scanner:
                     yield found, engine, fact
             elif index < lines + len(_RECORDS) and not wrapped:
                 source, message, rest = found.group(*groups)
-                for engine, fact in self._facts_of_record(source, message[:_LONGEST_PART], rest[:_LONGEST_PART]):
-                    yield found, engine, fact
-
-    def _record_facts(self, source: str | None, quoted: str, rest: str) -> Iterator[tuple[str | None, Fact]]:
-        message = _unquote(quoted)
-        if known := self._any_message.match(message):
-            engine, rule = self._messages[self._message_choices[known.lastindex][0]]
-            fields: Fields = defaultdict(str, {_unquote(key): _unquote(value) for key, value in _FIELD.findall(rest)})
-            fields["msg"] = message
-            if fact := rule.fact(fields):
-                yield engine, fact
-        elif not source:
-            # Ollama always names a source. A record without one is a supervisor passing on its child's line.
-            for _, engine, fact in self._facts(message, wrapped=True):
-                yield engine, fact
+                message = _unescape(message[:_LONGEST_PART].removeprefix('"').removesuffix('"'))
+                if known := self._any_message.match(message):
+                    engine, record_rule = self._messages[self._message_choices[known.lastindex][0]]
+                    if fact := _record_fact(record_rule.fact, message, rest[:_LONGEST_PART]):
+                        yield found, engine, fact
+                elif not source:
+                    # Ollama always names a source. A record without one is a supervisor passing on its child's line.
+                    for _, engine, fact in self._facts(message, wrapped=True):
+                        yield found, engine, fact

@@ -74,6 +74,7 @@ class Fault:
     state: State = State.DEGRADED  # what it makes of its container
     evidence: str = ""  # the line or the reading that shows it
     line: int = 0
+    repeats: int = 0  # how many of the lines that follow say the same
     restart_step: str = "If `nvidia-smi` works on the host, restart the container (`docker restart NAME`)"
 
     @property

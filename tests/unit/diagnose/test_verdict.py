@@ -109,6 +109,17 @@ def test_a_release_newer_than_any_known_gets_the_newest_rules():
     assert (diagnosis.version, diagnosis.state) == ("7.1.0", "fallback")
 
 
+@pytest.mark.parametrize("prefix", ["", f"{STAMP} ", "ollama-1  | "])
+def test_each_retry_counts_with_its_own_code_and_line(prefix):
+    error = "cuda driver library failed to get device context "
+    record = f'time={STAMP} level=WARN source=gpu.go:434 msg="error looking up nvidia GPU memory"\n'
+    codes = [800, 800, 800, 801, 800, 800, 8000]
+    diagnosis = diagnose(iter(["".join(f"{prefix}{error}{code}{record}" for code in codes)]))
+    lost = diagnosis.faults[0]
+    assert diagnosis.context_errors == {"800": 5, "801": 1, "other": 1}
+    assert (lost.count, lost.last_line, [each.evidence for each in lost.examples]) == (5, 6, [f"{error}800"])
+
+
 def test_repeats_are_folded_into_one_finding():
     (found,) = read(LOST.encode() * 3)[0].faults
     assert found.count >= 3 * LOST.count("device context 800")

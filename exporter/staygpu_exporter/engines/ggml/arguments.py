@@ -17,7 +17,7 @@ def model_key(path: str) -> str:
 
 def option(command: str, *names: str) -> str | None:
     """The last value of an option. Commands are logged unquoted, so a value runs to the next option."""
-    values = re.findall(rf"(?<!\S)(?:{'|'.join(names)})[ =](.{{1,500}}?)(?= --?[a-z]|$)", command)
+    values = re.findall(rf"\s(?:{'|'.join(names)})[ =](.{{1,500}}?)(?= --?[a-z]|$)", f" {command}")
     return values[-1] if values else None
 
 

@@ -11,7 +11,8 @@ from staygpu_exporter.text import plain, size_in
 # If it finds neither it still consumes some text, or each repeat of its start would scan the same stretch again.
 _NEXT = r"llama_model_loader: |print_info: |llm_load_print_meta: |time=\d{4}-"
 _MODEL_TEXT = (
-    rf"(?:(?>[^lpt\n]{{1,60}}+|(?!{_NEXT}).){{0,200}}+(?=\n|\Z)|.{{0,600}}?(?={_NEXT}|load_tensors: )|.{{0,600}}+)"
+    r"(?:.{0,90}+(?=\n)"  # a fast path, for a line too short to have a record glued to it
+    rf"|(?>[^lpt\n]{{1,60}}+|(?!{_NEXT}).){{0,200}}+(?=\n|\Z)|.{{0,600}}?(?={_NEXT}|load_tensors: )|.{{0,600}}+)"
 )
 _DEVICE = r"(\w{1,20}(?:\(\)|\[[\w.:-]{1,80}\])?)"  # CUDA0, Meta() or RPC0[host:port]
 
@@ -130,9 +131,10 @@ RULES: tuple[Rule, ...] = (
 )
 
 # Whoever made the model file chose the rest of these lines. They are most of a load, so a run of them is one match.
+_LOADER = r"llama_model_loader: (?!- kv +\d+: +general\.name )"
+_MORE_METADATA = rf"(?>\n(?:{_LOADER}|print_info: |load: ){_MODEL_TEXT})*+"
 MODEL_METADATA = (
-    rf"- kv +\d+: {_MODEL_TEXT}(?>\nllama_model_loader: - kv +\d+: (?! *general\.name ){_MODEL_TEXT})*+",
-    rf"print_info: {_MODEL_TEXT}(?>\nprint_info: {_MODEL_TEXT})*+",
+    *(f"{start}{_MODEL_TEXT}{_MORE_METADATA}" for start in (_LOADER, r"- kv +\d+: ", "print_info: ")),
     rf"general\.\w+ += {_MODEL_TEXT}",
     rf"token += \d+ '{_MODEL_TEXT}",
 )

@@ -11,6 +11,10 @@ from staygpu_exporter.model.rules import Fields, Line, Message, Rule
 from staygpu_exporter.text import integer_in, plain, size_in, sizes_in
 
 _NO_CONTEXT = r"failed to get (?:primary )?device context (\d{1,4})"
+_FEATURE = re.compile(r"\w+\.\d\.")  # as in CUDA.0.ARCHS
+_DENIED = "cuda driver library failed to get device context 800"
+_LOOKUP_FAILED = r'time=\S{1,40}+ level=WARN source=\S{1,40}+ msg="error looking up nvidia GPU memory"'
+_NEXT_LINE = r"\n(?:\d[^ \n]*+ )?"  # with or without the runtime's time
 # The first alternative is a fast path, for a line too short to have a second record glued to it.
 _ACCESS = rf'(?:.{{0,120}}+(?<=")(?=\n)|[^\n"]{{0,200}}(?:{QUOTED})?)'
 
@@ -54,7 +58,7 @@ def _working_buffer(fields: Fields) -> facts.Fact | None:
 
 
 def _backends_listed(fields: Fields) -> facts.Fact | None:
-    features = [key for key in fields if re.match(r"\w+\.\d\.", key)]
+    features = list(filter(_FEATURE.match, fields))
     is_gpu = any(not key.startswith("CPU") for key in features)
     return facts.BackendLoaded(is_gpu, none_found=features == ["CPU.0.LLAMAFILE"]) if features else None
 
@@ -82,6 +86,12 @@ def _died(fields: Fields) -> facts.Fact | None:
 
 _REFRESH: tuple[Rule, ...] = (
     # This line has no newline of its own, so the next record follows the code directly.
+    # Ollama retries some twenty times at each unload, and such a run of lines is one fact.
+    Line(
+        rf"{_DENIED}((?>{_LOOKUP_FAILED}{_NEXT_LINE}{_DENIED}(?!\d)){{1,2000}}+)",
+        lambda retries: facts.ContextError(cuda.NOT_PERMITTED, repeats=retries.count("\n")),
+        f'{_DENIED}time=2025 level=WARN source=gpu.go:434 msg="error looking up nvidia GPU memory"\n{_DENIED}',
+    ),
     *(
         Line(
             f"{library} {_NO_CONTEXT}",
@@ -213,7 +223,7 @@ _FAILURES: tuple[Rule, ...] = (
 
 _TRAFFIC: tuple[Rule, ...] = (
     Line(
-        rf"\[GIN\] ({_ACCESS}(?>\n(?:\d[^ \n]* )?\[GIN\] {_ACCESS}){{0,2000}}+)",
+        rf"\[GIN\] ({_ACCESS}(?>{_NEXT_LINE}\[GIN\] {_ACCESS}){{0,2000}}+)",
         facts.AccessLines,
         '[GIN] 2026/02/10 - 08:30:00 | 200 |  1.204881322s |      172.18.0.3 | POST     "/api/chat"',
     ),
