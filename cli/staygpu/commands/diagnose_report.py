@@ -56,7 +56,7 @@ def _load_json(load: Load, names: Mapping[str, str]) -> dict[str, Any]:
         "gpu_layers": gpu_layers,
         "layers": layers,
         "cpu_requested": load.cpu_requested,
-        "cause": load.cause,
+        "cause": None if load.unexplained else load.cause,
     }
 
 
@@ -93,7 +93,7 @@ def _verdict(diagnosis: Diagnosis) -> str:
         causes = dict.fromkeys(found.examples[0].cause for found in diagnosis.faults)
         return " ".join([*(MEANING[cause] for cause in causes), _AT_THE_END[diagnosis.state]])
     if diagnosis.cpu_only:
-        return "The server is set up to use the CPU only."
+        return "The server is set up to use the CPU only, by CUDA_VISIBLE_DEVICES=-1 or OLLAMA_LLM_LIBRARY=cpu."
     if not placements:
         return "The server found its GPU. The log shows no finished model load."
     said = "Each model went to the GPU, or to the CPU by request."

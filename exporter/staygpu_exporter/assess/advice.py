@@ -29,6 +29,7 @@ LOST_OR_NEVER_GIVEN = (
     "Before that, `staygpu doctor` can tell whether the GPU was lost. If it never worked here, check that NVIDIA's "
     "Container Toolkit is installed, and that the container was created with `--gpus all`."
 )
+CPU_BUILD = "This build has no GPU support. Use one that was made for your card: CUDA, ROCm, Vulkan or Metal."
 DENIED_AT_START = "The GPU was denied while the server searched for it, and it searches only at its start."
 LOAD_REFUSED = (
     "Correct what that line names. If the model's file is damaged or too new, fetch it again and update the server."
@@ -144,7 +145,10 @@ def _for_the_card(cause: Cause, setup: Setup) -> str:
                 " Or set HSA_OVERRIDE_GFX_VERSION to a close target that ROCm supports, such as 10.3.0 for gfx103x or "
                 "11.0.0 for gfx110x."
             )
-            return f"{_VULKAN}.{override * (setup.install != 'windows')}"
+            other_build = (
+                _VULKAN if setup.runs_ggml else "Use a build of the program for a ROCm that supports this card"
+            )
+            return f"{other_build}.{override * (setup.install != 'windows')}"
         case Cause.UNSUPPORTED_GPU if setup.install == "mac":
             return "Use a newer or an older release, or update macOS. A restart will not help."
         case Cause.UNSUPPORTED_GPU:

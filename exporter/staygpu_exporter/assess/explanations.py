@@ -14,6 +14,7 @@ from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import GIB
 
+NO_GPU_AT_ALL = facts.RunnerHasNoGpu(of_any_kind=True)
 _ROOM_FOR_A_LAYER = 1.5 * GIB  # llama-server leaves 1 GiB free by itself
 
 
@@ -71,9 +72,22 @@ def _why_on_the_cpu(engine: str | None, run: LoggedRun, loading: Loading, eviden
 
 
 def _without_a_known_gpu(engine: str | None, loading: Loading, evidence: LogEntry) -> Fault:
+    if loading.no_gpu:
+        return explain_no_gpu(loading, evidence)
+    doubt = "A model went to the CPU, and the log does not show whether the server had found a card."
     if engine == "ollama" and loading.lacks_a_gpu_backend:
-        detail = "Its runner loaded no GPU backend, and the log does not show whether the server had found a card."
-        return fault_of(Cause.NO_GPU, loading.backend_entry or evidence, detail, advice.GPU_OR_BACKEND_MISSING)
+        detail = "Its runner loaded no GPU backend."
+        found = fault_of(Cause.NO_GPU, loading.backend_entry or evidence, detail, advice.GPU_OR_BACKEND_MISSING)
+        return replace(found, doubt=f"{doubt} {detail} If it had, the card's libraries are missing.")
+    if engine != "ollama":
+        doubt += " If this is the whole log, the program is a build for the CPU, and needs one for your card."
+    return replace(fault_of(Cause.NO_GPU, evidence), doubt=doubt)
+
+
+def explain_no_gpu(loading: Loading, evidence: LogEntry) -> Fault:
+    """A backend that is compiled in logs its search. One that is a library is skipped in silence without a driver."""
+    if loading.only_cpu_listed and not (loading.backends or loading.searched_for_devices):
+        return fault_of(Cause.BACKEND_MISSING, evidence, cure=advice.CPU_BUILD)
     return fault_of(Cause.NO_GPU, evidence)
 
 

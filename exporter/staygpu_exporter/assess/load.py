@@ -25,7 +25,7 @@ class Load:
     at: float | None = None  # when it began, where the log has times
     need: int | None = None  # the VRAM that it would take to be wholly on the GPU
     layers_requested: bool = False  # its owner chose to put only some of them there
-    unexplained: bool = False  # it is partly on the CPU, and the lines that would say why are missing
+    unexplained: bool = False  # it is on the CPU, wholly or partly, and the lines that would say why are missing
     only_wished: bool = False  # no line says where it went, only where it was meant to go
 
     @property
@@ -93,9 +93,12 @@ class Loading:
     in_draft: bool = False
     cache_did_not_fit: bool = False
     found_no_backend: bool = False
+    only_cpu_listed: bool = False
+    searched_for_devices: bool = False
     did_not_fit: bool = False
     shortage: LogEntry | None = None  # the first allocation that failed
     complaint: LogEntry | None = None
+    failure_report: LogEntry | None = None
     error: LogEntry | None = None  # the line that says why the runner gave up
 
     def add(self, entry: LogEntry) -> None:
@@ -127,6 +130,7 @@ class Loading:
                 self.init_failure = entry
             case facts.RunnerHasNoGpu():
                 self.no_gpu = self.no_gpu or entry
+                self.searched_for_devices |= not fact.of_any_kind
             case facts.RunnerCard() if is_gpu(fact.device) and len(self.cards) < _MOST_DEVICES:
                 known = self.cards.get(fact.device, fact)
                 self.cards[fact.device], self.no_gpu = replace(fact, total=fact.total or known.total), None
@@ -144,6 +148,8 @@ class Loading:
                 self.complaint = self.complaint or entry
             case facts.CacheDidNotFit():
                 self.cache_did_not_fit = True
+            case facts.OnlyCpuListed():
+                self.only_cpu_listed = True
             case facts.DidNotFit():
                 self.did_not_fit = True
             case facts.AllocationFailed() | facts.HostMemoryShort():
@@ -172,6 +178,19 @@ class Loading:
     def lacks_a_gpu_backend(self) -> bool:
         is_cpu_only = self.backends == {False} or bool(self.arguments and self.arguments.cpu_build)
         return is_cpu_only and not (self.cuda_ready or self.cards or self.init_failure)
+
+    @property
+    def is_cut_among_its_weights(self) -> bool:
+        """The CPU's buffers can come first, so until another line follows them, the card's may be yet to come."""
+        meant_for_a_card = bool(self.offloaded and self.offloaded.gpu_layers) and not (self.init_failure or self.no_gpu)
+        last = self.latest.fact
+        return meant_for_a_card and isinstance(last, facts.Weights) and not any(map(is_gpu, self.weights))
+
+    @property
+    def is_only_planned(self) -> bool:
+        """The scheduler has decided to leave layers on the CPU, and no line of the runner says more."""
+        plan, said_more = self.plan, self.weights or self.error or self.shortage or self.init_failure
+        return bool(plan.estimate and plan.layers and (plan.gpu_layers or 0) < plan.layers and not said_more)
 
     @property
     def free(self) -> int | None:

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from staygpu_exporter.assess import advice
 from staygpu_exporter.assess.load import Loading
-from staygpu_exporter.engines import cuda
+from staygpu_exporter.engines import cuda, llama_server
+from staygpu_exporter.engines.catalog import scanner
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
@@ -17,8 +18,12 @@ from staygpu_exporter.text import GIB, integer_in, plain, size_text, sizes_in
 USUAL_CONTEXT = 4096  # a context up to this is never blamed
 
 _OUT_OF_VRAM = re.compile(
-    r"out of memory|cudaMalloc failed|ErrorOutOfDeviceMemory|not enough GPU memory|to allocate (?:CUDA|ROCm|Vulkan)"
+    r"out of memory|cudaMalloc failed|ErrorOutOfDeviceMemory|not enough GPU memory"
+    r"|to allocate (?:CUDA|ROCm|Vulkan|SYCL|Metal|buffer, size =)"
 )
+_NOT_INSTALLED = re.compile(
+    r"cannot open shared object|binary not found|0xc0000135"
+)  # the last is Windows' code for it
 _OUT_OF_RAM = re.compile(r"requires more system memory|unable to allocate CPU")
 
 
@@ -43,7 +48,7 @@ def error_fault(entry: LogEntry, *, had_cuda: bool) -> Fault:
     """For an error of the GPU's own libraries."""
     fact = entry.fact
     if isinstance(fact, facts.GpuError):
-        return fault_of(fact.cause, entry, fact.detail, fact.cure)
+        return replace(fault_of(fact.cause, entry, fact.detail, fact.cure), doubt=fact.doubt)
     if isinstance(fact, facts.ContextError) and fact.code == cuda.NOT_PERMITTED:
         first = plain(entry.text.partition("time=")[0])
         return Fault(
@@ -69,7 +74,9 @@ def failure_fault(entry: LogEntry, complaint: LogEntry | None = None) -> Fault:
         return fault_of(Cause.VRAM_EXHAUSTED, entry)
     if known := re.search(rf"(?:CUDA|ROCm) error: ({cuda.ANY_TEXT})", error):
         return error_fault(entry._replace(fact=facts.CudaError(cuda.code_of(known[1]))), had_cuda=False)
-    if "0xc0000135" in error or "cannot open shared object" in error:  # a library was not found
+    if inner := _error_within(error) or (complaint and _error_within(complaint.text.partition(": ")[2])):
+        return error_fault(entry._replace(fact=inner), had_cuda=False)
+    if _NOT_INSTALLED.search(error):
         return fault_of(Cause.BACKEND_MISSING, entry)
     if complaint:
         return fault_of(Cause.RUNNER_CRASH, complaint, "The loader gave up.", advice.LOAD_REFUSED)
@@ -77,6 +84,12 @@ def failure_fault(entry: LogEntry, complaint: LogEntry | None = None) -> Fault:
         return fault_of(Cause.RUNNER_CRASH, entry, "The load timed out.", advice.SLOW_LOAD)
     killed = "It was killed, which is most often the kernel's answer to too little RAM."
     return fault_of(Cause.RUNNER_CRASH, entry, killed if "signal: killed" in error else "")
+
+
+def _error_within(text: str) -> facts.GpuError | None:
+    """A server passes on its runner's last words."""
+    found = (entry.fact for entry in scanner(llama_server.ENGINE).scan(text))
+    return next((fact for fact in found if isinstance(fact, facts.GpuError)), None)
 
 
 def shortage_fault(loading: Loading, entry: LogEntry, card_sizes: Mapping[str, int]) -> Fault:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from staygpu_exporter.assess.load import Load, Loading
-from staygpu_exporter.model.fault import Fault
+from staygpu_exporter.model.facts import LogEntry
+from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.setup import Vendor
 
 GUEST_ENGINE = "llama-server"  # the others run it as a child, and pass on its lines
@@ -15,8 +16,10 @@ class LoggedRun:
 
     routes_to_children: bool = False
     discovered_gpu: bool = False  # by the server's own word
+    discovered_a_card: bool = False  # one that is not an integrated GPU
     had_gpu: bool = False  # by any line
     had_cuda: bool = False
+    only_cpu_runners: LogEntry | None = None
     card_sizes: dict[str, int] = field(default_factory=dict)  # by name
     cards_size: int = 0  # of them all
     default_context: int | None = None
@@ -31,6 +34,14 @@ class LoggedRun:
     other_children: dict[str | None, Loading] = field(default_factory=dict)  # a router's loads can overlap
     loads: dict[str | None, Load] = field(default_factory=dict)  # the latest of each model, oldest first
     faults: dict[str | None, Fault] = field(default_factory=dict)  # by model
+
+    @property
+    def settled_for_an_integrated_gpu(self) -> bool:
+        """It left out an NVIDIA card. A mere "no device" is also what hosts with no such card log."""
+        left_out = self.discovery_problem and self.discovery_problem.cause is not Cause.NO_GPU
+        return bool(
+            left_out and self.discovery_vendor == "nvidia" and self.discovered_gpu and not self.discovered_a_card
+        )
 
     @property
     def latest_load(self) -> Load | None:

@@ -8,8 +8,14 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from staygpu_exporter.assess.clues import with_clues
-from staygpu_exporter.assess.explanations import chose_the_cpu, explain_error, explain_load
-from staygpu_exporter.assess.fit import need_of
+from staygpu_exporter.assess.explanations import (
+    NO_GPU_AT_ALL,
+    chose_the_cpu,
+    explain_error,
+    explain_load,
+    explain_no_gpu,
+)
+from staygpu_exporter.assess.fit import misfit, need_of
 from staygpu_exporter.assess.load import Load, Loading
 from staygpu_exporter.assess.log_faults import failure_fault, fault_of, shortage_fault
 from staygpu_exporter.assess.logged_run import GUEST_ENGINE, LoggedRun
@@ -23,7 +29,6 @@ from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 _MOST_MODELS = 64  # a log can name any number of them
 _NAME_FOLLOWS = 3  # lines after a load, within which Ollama 0.30+ names the model for the request that loaded it
 _CHILD = re.compile(r"(?<!\S)\[ *(\d{1,5})\] ")  # a router puts its child's port in front of each line
-_NO_GPU_AT_ALL = facts.RunnerHasNoGpu(of_any_kind=True)
 _OF_ANY_MODEL = (facts.ModelTitle, facts.Complaint, facts.ContextSet)
 _T = TypeVar("_T")
 
@@ -81,7 +86,12 @@ class ServerLog:
 
     def end(self) -> list[Told]:
         """At the end of a log, judge what was left open."""
-        self.left_a_load_open = bool(self.loading and not self.loading.weights)
+        loading = self.loading
+        if loading and loading.is_cut_among_its_weights:
+            self.loading = None
+        elif loading and loading.is_only_planned and (spill := misfit(loading, self.run.cards_size)):
+            self._tell(spill, loading.model)
+        self.left_a_load_open = bool(loading and not (self.loading and loading.weights))
         self._end_run()
         return self._take()
 
@@ -136,6 +146,8 @@ class ServerLog:
                 )
                 if key and key not in self.names and len(self.names) < _MOST_MODELS:
                     self.names[key] = fact.name
+            case facts.OnlyCpuRunners():
+                run.only_cpu_runners = entry
             case facts.DefaultContext():
                 run.default_context = run.default_context or fact.context
             case facts.RefreshFailed():
@@ -174,8 +186,11 @@ class ServerLog:
                 remedy=Remedy.RESTART,
             )
             self._told.append(Revision(before.gpuless, late))
+        if run.only_cpu_runners and not run.discovered_gpu and gpu.library in ("cuda", "rocm"):
+            self._tell(fault_of(Cause.BACKEND_MISSING, run.only_cpu_runners))
         self._gpuless_before = None
         run.discovered_gpu, run.had_gpu, run.had_cuda = True, True, run.had_cuda or gpu.cuda
+        run.discovered_a_card |= not gpu.integrated
         if gpu.total and len(run.card_sizes) < _MOST_MODELS:
             run.cards_size += gpu.total
             run.card_sizes[gpu.name] = gpu.total
@@ -222,8 +237,9 @@ class ServerLog:
         while self.run.other_children:
             self.loading = self.run.other_children.popitem()[1]
             self._close_load()
-        if self.run.discovery_problem and not (self.run.had_gpu or self.run.gpuless):
-            self._tell(self.run.discovery_problem)
+        run = self.run
+        if run.discovery_problem and (run.settled_for_an_integrated_gpu or not (run.had_gpu or run.gpuless)):
+            self._tell(run.discovery_problem)
 
     def _add_to_load(self, entry: LogEntry) -> None:
         fact = entry.fact
@@ -257,6 +273,7 @@ class ServerLog:
         else:
             self._close_load()
         loading.arguments, loading.at = began.arguments, entry.at
+        loading.failure_report = entry if began.has_failed else None
         self.loading, self._error_is_told = loading, False
 
     def _close_load(self, *, superseded: bool = False) -> None:
@@ -265,8 +282,8 @@ class ServerLog:
         if loading is None:
             return
         is_bare = loading.lacks_a_gpu_backend and loading.plan.gpu_layers
-        if loading.error and not superseded:
-            self._end_load(loading.error, failed=True)
+        if (failure := loading.error or loading.failure_report) and not superseded:
+            self._end_load(failure, failed=True)
         elif (loading.weights or loading.wishes_gpu is not None or is_bare) and not loading.shortage and not superseded:
             self._end_load(loading.latest)
         elif loading.shortage and not superseded:
@@ -279,8 +296,10 @@ class ServerLog:
             )
             if found.cause is Cause.GPU_ACCESS_LOST or not is_discovery:
                 self._tell(found, loading.model)
-        elif loading.no_gpu and loading.no_gpu.fact == _NO_GPU_AT_ALL and not (superseded or loading.cpu_requested):
-            self._tell(self.run.gpuless or fault_of(Cause.NO_GPU, loading.no_gpu), loading.model)
+        elif loading.found_no_backend and not (superseded or self.run.gpuless):
+            self._tell(fault_of(Cause.BACKEND_MISSING, loading.backend_entry), loading.model)
+        elif loading.no_gpu and loading.no_gpu.fact == NO_GPU_AT_ALL and not (superseded or loading.cpu_requested):
+            self._tell(self.run.gpuless or explain_no_gpu(loading, loading.no_gpu), loading.model)
         self.loading = None
 
     def _end_load(self, last: LogEntry, *, failed: bool = False) -> None:
@@ -295,6 +314,7 @@ class ServerLog:
         need = need_of(loading)
         has_sizes = need is not None and loading.free is not None
         is_its_choice = self.engine == GUEST_ENGINE and isinstance(last.fact, facts.LoadFinished)  # -ngl is not logged
+        split_is_explained = loading.layers_requested or has_sizes or is_its_choice
         load = Load(
             model=loading.model,
             title=loading.title,
@@ -305,8 +325,7 @@ class ServerLog:
             context=loading.context,
             cpu_requested=requested,
             layers_requested=loading.layers_requested,
-            unexplained=placement is Placement.PARTIAL
-            and not (found or loading.layers_requested or has_sizes or is_its_choice),
+            unexplained=bool(found.doubt) if found else placement is Placement.PARTIAL and not split_is_explained,
             only_wished=bool(loading.wishes_gpu) and placement in ON_GPU,
             cause=found.cause if found else None,
             free=loading.free,

@@ -116,7 +116,7 @@ class _Reader:
         self._logs: dict[str, ServerLog] = {}  # by speaker, where several servers share the log
         self._faults: dict[tuple[Cause, str, ServerLog], FaultGroup] = {}
         self._context_errors: Counter[str] = Counter()
-        self._line, self._is_empty = 1, True
+        self._line, self._is_empty, self._doubt = 1, True, ""
         self._saw_access = self._saw_more = self._saw_gpu = self._saw_a_failure = False
 
     def read(self, block: str) -> None:
@@ -159,6 +159,8 @@ class _Reader:
                 if key in self._faults and not self._faults[key].take_back(item.old):
                     del self._faults[key]
                 self._note([item.new] if item.new else [], log)
+            elif item.doubt:
+                self._doubt = self._doubt or item.doubt
             else:
                 self._faults.setdefault((item.cause, item.advice, log), FaultGroup()).add(item)
 
@@ -190,6 +192,8 @@ class _Reader:
         )
 
     def _what_is_missing(self) -> str | None:
+        if self._doubt:
+            return self._doubt if self._log.engine == GENERIC.name else f"{self._doubt} {_COLLECT}"
         if {load.placement for load in self._loads} == {Placement.UNKNOWN}:
             hidden = "llama-server hides those lines unless it runs with `-lv 4` or LLAMA_ARG_LOG_VERBOSITY=4. "
             hidden = "" if self._log.engine == "ollama" else hidden
@@ -202,7 +206,7 @@ class _Reader:
             return f"A request failed, and no known line says why. Set OLLAMA_DEBUG=1, and ask again. {_COLLECT}"
         if self._log.left_a_load_open and not self._loads:
             return f"The log ends during a model's load. {_COLLECT}"
-        if self._loads or self._saw_gpu or self._log.cpu_only:
+        if self._loads or self._saw_gpu or (self._log.cpu_only and self._log.run.gpuless):
             return None
         if self._saw_more:
             return f"The log shows neither the search for GPUs nor where a model was loaded. {_COLLECT}"

@@ -1,6 +1,7 @@
 """Any other program. Most reach the GPU through ONNX Runtime, PyTorch, CTranslate2 or ffmpeg, whose errors are read."""
 
 from staygpu_exporter.engines import cuda
+from staygpu_exporter.engines.ggml.vendors import rocm_error
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import RunnerArguments
@@ -13,6 +14,11 @@ _VIDEO = "Add `video` to the GPU's capabilities, or set NVIDIA_DRIVER_CAPABILITI
 _NO_RENDER_NODE = (
     "Check the render node that the program is set to use, and that its user is in the group that owns that node. "
     "A container needs `--device /dev/dri`."
+)
+_NO_VA_DISPLAY = (
+    "It could not open a render node, which is either missing or closed to its user. Run `id` and `ls -ln /dev/dri` as "
+    "that user, and inside its container if it has one. Without a `renderD` node there, it was not given the card. "
+    "With one, add the user to the node's group."
 )
 
 
@@ -51,6 +57,11 @@ _ONNX_RUNTIME: tuple[Rule, ...] = (
         "Failed to load library libonnxruntime_providers_cuda.so with error: libcudnn.so.9",
     ),
     _error(
+        r"LoadLibrary failed with error 126 [^\n]{0,400}?onnxruntime_providers_cuda",
+        Cause.BACKEND_MISSING,
+        'LoadLibrary failed with error 126 "" when trying to load "C:\\capi\\onnxruntime_providers_cuda.dll"',
+    ),
+    _error(
         r"Specified provider 'CUDAExecutionProvider' is not in available",
         Cause.BACKEND_MISSING,
         "UserWarning: Specified provider 'CUDAExecutionProvider' is not in available provider names.",
@@ -76,7 +87,10 @@ _PYTORCH: tuple[Rule, ...] = (
         lambda code: facts.CudaError(int(code)),
         "Unexpected error from cudaGetDeviceCount(). Did you run some? Error 500: named symbol not found",
     ),
+    Line(rf"HIP error:{cuda.TEXT}", rocm_error, "RuntimeError: HIP error: invalid device function"),
     _error("HIP out of memory", Cause.VRAM_EXHAUSTED, "torch.OutOfMemoryError: HIP out of memory.", "amd"),
+    _error("MPS backend out of memory", Cause.VRAM_EXHAUSTED, "RuntimeError: MPS backend out of memory (MPS", "apple"),
+    _error("XPU out of memory", Cause.VRAM_EXHAUSTED, "torch.OutOfMemoryError: XPU out of memory.", "intel"),
     _error("No HIP GPUs are available", Cause.NO_GPU, "RuntimeError: No HIP GPUs are available", "amd"),
     _error("Found no NVIDIA driver", Cause.NO_GPU, "RuntimeError: Found no NVIDIA driver on your system."),
     _error("not compiled with CUDA", Cause.BACKEND_MISSING, "AssertionError: Torch not compiled with CUDA enabled"),
@@ -141,12 +155,11 @@ _OTHERS: tuple[Rule, ...] = (
         "Driver does not support the required nvenc API",
         cure="Install a newer NVIDIA driver and reboot, or use an older ffmpeg. The next line names the driver needed.",
     ),
-    _error(
+    Line(
         r"No VA display found for [\w /]{1,60}",
-        Cause.NO_GPU,
+        # VA-API serves AMD too.
+        lambda: facts.GpuError(Cause.NO_GPU, "intel", _NO_RENDER_NODE, doubt=_NO_VA_DISPLAY),
         "No VA display found for device /dev/dri/a",
-        "intel",  # or AMD: VA-API serves both
-        _NO_RENDER_NODE,
     ),
     _error("Could not find a compatible CUDA device", Cause.NO_GPU, "Could not find a compatible CUDA device on host"),
     _error(
@@ -154,6 +167,9 @@ _OTHERS: tuple[Rule, ...] = (
     ),
     _error(
         "Failed to initialize NVML: Unknown Error", Cause.GPU_ACCESS_LOST, "Failed to initialize NVML: Unknown Error"
+    ),
+    _error(
+        "GPU has fallen off the bus", Cause.DRIVER_FAULT, "NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus"
     ),
     _error("driver/library version mismatch", Cause.DRIVER_MISMATCH, "nvml error: driver/library version mismatch"),
     _error("Driver/library version mismatch", Cause.DRIVER_MISMATCH, "NVML: Driver/library version mismatch"),

@@ -50,6 +50,11 @@ _RULES: tuple[Rule, ...] = (
         lambda: facts.RunnerHasNoGpu(of_any_kind=True),
         "warning: no usable GPU found, --gpu-layers option will be ignored",
     ),
+    Line(
+        r"system_info: n_threads = [^|\n]{1,60}+\| CPU : ",
+        facts.OnlyCpuListed,
+        "system_info: n_threads = 4 (n_threads_batch = 4) / 8 | CPU : SSE3 = 1",
+    ),
     Line(r"device_info:", facts.RunnerHasNoGpu, "0.00.004.720 I device_info:"),
     Line(
         rf"- (\w{{1,20}}) *: ([^\n]{{1,80}}?) \(({SIZE}), ({SIZE}) free\)",

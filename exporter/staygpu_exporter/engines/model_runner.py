@@ -47,7 +47,7 @@ _RULES: tuple[Rule, ...] = (
     # What `docker model run` prints, ahead of the backend's last lines.
     Line(
         r"llama\.cpp terminated unexpectedly",
-        lambda: facts.LoadBegan(RunnerArguments()),
+        lambda: facts.LoadBegan(RunnerArguments(), has_failed=True),
         "unable to load runner: error waiting for runner to be ready: llama.cpp terminated unexpectedly",
     ),
     Line(

@@ -48,6 +48,7 @@ class GpuDiscovered(Fact):
     name: str
     total: int | None
     library: str = ""
+    integrated: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class DiscoveryProblem(Fact):
 @dataclass(frozen=True)
 class DefaultContext(Fact):
     context: int | None
+
+
+class OnlyCpuRunners(Fact):
+    """Up to 0.5.7, Ollama lists the runners that it has, one for each backend."""
 
 
 class NothingDiscovered(Fact):
@@ -96,6 +101,7 @@ class GpuError(Fact):
     vendor: Vendor | None = None
     cure: str = ""
     detail: str = ""
+    doubt: str = ""  # where other causes give the same line
 
 
 class RunsAsAService(Fact):
@@ -146,6 +152,7 @@ class ModelUnloaded(Fact):
 class LoadBegan(Fact):
     arguments: RunnerArguments
     new_process: bool = True  # otherwise the runner's earlier lines belong to this load
+    has_failed: bool = False  # a report of the failure, which the runner's last lines follow
 
 
 class LoadFinished(Fact):
@@ -222,6 +229,10 @@ class Overflowing(LoadFact):
 
 class DraftBegan(LoadFact):
     """The lines that follow are about a second, small model."""
+
+
+class OnlyCpuListed(LoadFact):
+    """The list of the backends' features starts with the CPU's, so neither CUDA, ROCm nor Metal is among them."""
 
 
 class CudaReady(LoadFact):

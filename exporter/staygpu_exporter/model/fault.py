@@ -71,6 +71,7 @@ class Fault:
     room: int = 0  # for a move back: the VRAM that the model can have now,
     room_since: float | None = None  # and since when that has been enough
     worth_a_restart: bool = False  # nothing is known to cure it, but one restart by hand is a fair try
+    doubt: str = ""  # why its log cannot tell this cause from others. `diagnose` then names none.
     state: State = State.DEGRADED  # what it makes of its container
     evidence: str = ""  # the line or the reading that shows it
     line: int = 0

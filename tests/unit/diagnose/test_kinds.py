@@ -24,6 +24,14 @@ SERVICE, WINDOWS = (
 )
 LISTENING = f'{R}"Listening on [::]:11434 (version 0.20.0)"'
 NO_USABLE_GPU = "warning: no usable GPU found, --gpu-layers option will be ignored"
+ONLY_CPU = "system_info: n_threads = 4 / 8 | CPU : SSE3 = 1"
+CPU_BACKEND = "load_backend: loaded CPU backend"
+ON_GPU, ON_CPU = (f"load_tensors: {device} model buffer size = 9 MiB" for device in ("CUDA0", "CPU"))
+IGPU = f'{R}"inference compute" library=Vulkan description="Intel(R) UHD Graphics" type=discrete'
+PLAN = (
+    f'{R}offload library=cuda layers.requested=-1 layers.model=33 layers.offload=20 memory.available="[11.5 GiB]" '
+    'memory.required.full="14.0 GiB" memory.required.kv="8.0 GiB" memory.weights.total="5.0 GiB"'
+)
 
 
 def judged(*lines):
@@ -138,16 +146,31 @@ def partial_load(free, context, cache, requested=-1):
         ),
         (["RuntimeError: No CUDA GPUs are available"], "no_gpu", "`docker restart NAME`), which may cure it", ""),
         (["RuntimeError: Found no NVIDIA driver on your system."], "no_gpu", "--gpus all", "restart"),
-        (["No VA display found for device /dev/dri/renderD129."], "no_gpu", "will not start", "nvidia"),
         (["Free memory on device (3/24 GiB) on startup is less than desired"], "vram_exhausted", "Lower `--gpu-m", ""),
         ([NO_USABLE_GPU, "error while handling argument"], "no_gpu", "no usable GPU", "restart"),
         ([NO_USABLE_GPU, "main: loading model", "main: model loaded"], "no_gpu", "no usable GPU", "restart"),
+        ([NO_USABLE_GPU, ONLY_CPU], "backend_missing", "This build has no GPU support", "Toolkit"),
+        ([CPU_BACKEND, NO_USABLE_GPU, ONLY_CPU], "no_gpu", "--gpus all", ""),
+        (["ggml_vulkan: No devices found.", NO_USABLE_GPU, ONLY_CPU, "main: model loaded"], "no_gpu", "--device", ""),
+        ([f"{R}system CPU.0.LLAMAFILE=1 compiler=cgo(gcc)"], "backend_missing", "install it again", "restart"),
+        ([f'{R}"Dynamic LLM libraries" runners=[cpu]', CARD.replace("CUDA", "cuda")], "backend_missing", "[cpu]", ""),
+        (["Error: llama-server binary not found (checked: /a)"], "backend_missing", "install it again", ""),
+        (['msg="NVIDIA driver too old" driver=535'], "driver_mismatch", "newer driver", ""),
+        ([f'{R}"NVIDIA driver too old"', IGPU], "driver_mismatch", "too old", ""),
+        ([f'{R}"dropping integrated GPU" description="NVIDIA L4"', IGPU], "gpu_disabled", "took the NVIDIA L4", ""),
+        ([f'{R}"unsupported Radeon iGPU detected" total="0 B"', NO_GPU], "no_gpu", "reports no VRAM", "BIOS"),
+        ([CARD, f'{BEGIN[:-1]} --ctx-size 65536"', PLAN], "context_too_large", "65536 tokens takes 8.0 GiB", ""),
+        (['{"error":"model requires more system memory (9 GiB)"}'], "host_memory_exhausted", "needs 9.0 GiB", ""),
+        (['{"error":{"message":"llama runner process has terminated: 2"}}'], "runner_crash", "terminated: 2", ""),
+        ([f'{R}"Load failed" error="exit status 1: vk::Queue::submit: ErrorDeviceLost"'], "driver_fault", "Lost", ""),
+        (["llama.cpp terminated unexpectedly: llama.cpp failed: 7 dyld"], "runner_crash", "terminated", ""),
         (
-            [BEGIN, "load_backend: loaded CPU backend", "load_tensors: CPU model buffer size = 9 MiB", END],
-            "no_gpu",
-            "libraries for that card are missing",
-            "Toolkit",
+            [BEGIN, ON_GPU, END, "A process of this unit has been killed by the OOM killer."],
+            "host_memory_exhausted",
+            "RAM",
+            "",
         ),
+        (["RuntimeError: HIP error: invalid device function"], "unsupported_gpu", "HSA_OVERRIDE", "Ollama"),
         (
             ["Error: llama runner process has terminated: 2", "ggml_metal_init: error: x"],
             "runner_crash",
@@ -223,11 +246,43 @@ def test_a_split_that_nothing_would_mend_is_no_fault(lines):
         ["load_tensors: offloaded 5/37 layers to GPU", "load_tensors: CUDA0 model buffer size = 511.43 MiB"],
         [CARD, '[GIN] 2026/02/10 - 08:30:00 | 500 | 1s | ::1 | POST     "/api/chat"'],
         ["Setting execution providers to ['CUDAExecutionProvider']"],
+        [CARD, BEGIN, "load_tensors: offloaded 19/81 layers to GPU", ON_CPU],
+        [f'{R}"server config" env="map[CUDA_VISIBLE_DEVICES:-1]"'],
     ],
 )
 def test_too_little_is_never_called_healthy_nor_someone_elses_log(lines):
     diagnosis = judged(*lines)
     assert (diagnosis.verdict, "No line of" in diagnosis.collect) == ("inconclusive", False)
+
+
+@pytest.mark.parametrize(
+    ("lines", "says"),
+    [
+        ([BEGIN, ON_CPU, END], "does not show whether the server had found a card"),
+        ([BEGIN, CPU_BACKEND, ON_CPU, END], "the card's libraries are missing"),
+        (["main: loading model", ON_CPU, "main: model loaded"], "a build for the CPU"),
+        (["rocBLAS error: Could not initialize Tensile library"], "`rocminfo`"),
+        (["No VA display found for device /dev/dri/renderD129."], "`ls -ln /dev/dri`"),
+    ],
+)
+def test_a_symptom_of_several_causes_is_given_none_and_says_how_to_tell(lines, says):
+    report = json_report(judged(*lines))
+    assert (report["verdict"], report["findings"], says in report["collect"]) == ("inconclusive", [], True)
+    assert not any(load["cause"] for load in report["loads"])
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [f'{R}"dropping integrated GPU" description="NVIDIA L4"', IGPU, CARD],
+        [f'{R}"NVIDIA driver too old"', IGPU, RADEON],
+        [f'{R}"no nvidia devices detected by library"', IGPU],
+        [f'{R}"Dynamic LLM libraries" runners="[cpu cuda_v12]"', CARD.replace("CUDA", "cuda")],
+        [f'{R}"Dynamic LLM libraries [cpu]"', APPLE],
+    ],
+)
+def test_what_the_search_left_out_is_no_fault_beside_a_gpu_that_does_the_work(lines):
+    assert judged(*lines).verdict == "healthy"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from staygpu_exporter.engines import cuda
 from staygpu_exporter.engines.ggml import vendors
 from staygpu_exporter.logs.patterns import SIZE
 from staygpu_exporter.model import facts
+from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.rules import Line, Rule
 from staygpu_exporter.text import plain, size_in
 
@@ -93,6 +94,18 @@ RULES: tuple[Rule, ...] = (
         r"error loading model: unable to allocate ((?:CUDA|ROCm|Vulkan)\d{1,2}) buffer",
         facts.AllocationFailed,
         "llama_model_load: error loading model: unable to allocate CUDA0 buffer",
+    ),
+    Line(
+        r"failed to allocate ((?:CUDA|ROCm|Vulkan|SYCL|MTL)\d{1,2}|Metal) buffer of size (\d{1,15})",
+        lambda device, size: facts.AllocationFailed(device, int(size)),
+        "ggml_gallocr_reserve_n: failed to allocate Metal buffer of size 1073741824",
+    ),
+    *(
+        Line(text, lambda: facts.GpuError(Cause.HOST_MEMORY_EXHAUSTED), sample)
+        for text, sample in (  # of systemd, and of the kernel
+            ("killed by the OOM killer", "ollama.service: A process of this unit has been killed by the OOM killer."),
+            (r"Killed process \d{1,9} \(o?llama", "Out of memory: Killed process 812 (ollama) total-vm"),
+        )
     ),
     Line(
         r"SIG(?:SEGV: segmentation violation|ABRT: abort|ILL: illegal instruction|BUS: bus error)",

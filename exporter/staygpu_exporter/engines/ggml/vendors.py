@@ -17,13 +17,17 @@ _VULKAN = {
     "FeatureNotPresent": Cause.UNSUPPORTED_GPU,
     "ExtensionNotPresent": Cause.UNSUPPORTED_GPU,
 }
+_NO_KERNELS = (
+    "rocBLAS could not load its kernels: it has none for this card, or its files are missing. Look for the card's "
+    "target, which `rocminfo` shows, among the files in its `rocblas/library` directory."
+)
 _WRONG_KERNELS = (
     "Try again. If it repeats, ROCm's kernels may not fit this card: check HSA_OVERRIDE_GFX_VERSION against the target "
     "that `rocminfo` shows, and update the server and the driver."
 )
 
 
-def _rocm_error(text: str | None) -> facts.Fact:
+def rocm_error(text: str | None) -> facts.Fact:
     """ROCm words its errors as CUDA does."""
     return facts.GpuError(cuda.cause_of(cuda.code_of(text), had_cuda=False, otherwise=Cause.RUNNER_CRASH), "amd")
 
@@ -33,7 +37,9 @@ def _rocblas_error(text: str) -> facts.Fact:
         return facts.GpuError(Cause.NO_GPU, "amd")
     if target := re.search(r"arch *: *(gfx\w+)", text):
         return facts.GpuError(Cause.UNSUPPORTED_GPU, "amd", detail=f"It has no kernels for {target[1]}.")
-    return facts.GpuError(Cause.BACKEND_MISSING if "Tensile" in text else Cause.RUNNER_CRASH, "amd")
+    if "Tensile" in text:
+        return facts.GpuError(Cause.BACKEND_MISSING, "amd", doubt=_NO_KERNELS)
+    return facts.GpuError(Cause.RUNNER_CRASH, "amd")
 
 
 def _metal_error(kind: str) -> facts.Fact:
@@ -52,7 +58,7 @@ RULES: tuple[Rule, ...] = (
         facts.RunnerHasNoGpu,
         "ggml_cuda_init: failed to initialize ROCm: no ROCm-capable device is detected",
     ),
-    Line(rf"ROCm error:{cuda.TEXT}", _rocm_error, "ROCm error: out of memory"),
+    Line(rf"ROCm error:{cuda.TEXT}", rocm_error, "ROCm error: out of memory"),
     Line(
         r"rocBLAS error: ((?>(?!time=)[^\n]){1,300}+)",
         _rocblas_error,
@@ -77,6 +83,11 @@ RULES: tuple[Rule, ...] = (
         r"radv/amdgpu: The CS has been (?:cancelled|rejected)",
         lambda: facts.GpuError(Cause.DRIVER_FAULT, "amd"),
         "radv/amdgpu: The CS has been cancelled because the context is lost.",
+    ),
+    Line(
+        r"radv/amdgpu: Not enough memory for command submission",
+        lambda: facts.GpuError(Cause.VRAM_EXHAUSTED, "amd"),
+        "radv/amdgpu: Not enough memory for command submission.",
     ),
     Line(r"ggml_vulkan: No devices found", facts.RunnerHasNoGpu, "ggml_vulkan: No devices found."),
     Line(

@@ -13,6 +13,9 @@ from staygpu_exporter.model.setup import Vendor
 from staygpu_exporter.text import integer_in, plain, size_in
 
 _HIDES_GPUS = re.compile(r"CUDA_VISIBLE_DEVICES:-1\b|OLLAMA_LLM_LIBRARY:cpu")
+_INTEGRATED_NAME = re.compile(
+    r"\b(?:U?HD Graphics|Iris)\b|^Intel\(R\) Graphics|Radeon(?: ?\(TM\))? (?:Graphics|\d{3}M)"
+)
 _TIMED_OUT = facts.DiscoveryProblem(
     Cause.NO_GPU,
     "Ollama searches only at its start, so wait until the host is less busy.$persistence",
@@ -22,6 +25,7 @@ _TIMED_OUT = facts.DiscoveryProblem(
 _CRASHED = "Read $system_log, and update the server, $driver and its firmware. OLLAMA_DEBUG=2 logs the crash."
 _OVERRIDDEN = "If the card is missing from that variable, correct or remove that variable$recreate."
 _INTEGRATED = "Set OLLAMA_IGPU_ENABLE=1$recreate. Ollama leaves integrated GPUs out, as some are slower than the CPU."
+_MISTAKEN = "Update Ollama and NVIDIA's driver, so that CUDA finds the card. Or set OLLAMA_IGPU_ENABLE=1$recreate."
 
 
 def _configured(environment: str) -> facts.Configured:
@@ -46,7 +50,13 @@ def _discovered(fields: Fields) -> facts.Fact:
     if library == "cpu":
         return facts.NothingDiscovered()
     name = plain(fields["description"] or fields["name"])
-    return facts.GpuDiscovered(library == "cuda", name, size_in(fields["total"]), plain(library, 20))
+    integrated = bool(_INTEGRATED_NAME.search(name))  # Vulkan's own `type` is wrong on some laptops
+    return facts.GpuDiscovered(library == "cuda", name, size_in(fields["total"]), plain(library, 20), integrated)
+
+
+def _runners_listed(fields: Fields) -> facts.Fact:
+    listed = re.search(r"\[cpu\w*(?: cpu\w*){0,9}\]", fields["runners"] or fields["msg"])
+    return facts.OnlyCpuRunners() if listed else facts.Fact()
 
 
 def _library_failed(fields: Fields) -> facts.Fact | None:
@@ -79,6 +89,15 @@ def _amd_unsupported(fields: Fields) -> facts.Fact:
     return facts.DiscoveryProblem(Cause.UNSUPPORTED_GPU, vendor="amd", detail=f"It is a {target[0]}." if target else "")
 
 
+def _radeon_skipped(fields: Fields) -> facts.Fact:
+    if size_in(fields["total"]) == 0:
+        detail = "The driver reports no VRAM for the Radeon card, so the server skipped it."
+        cure = "Install AMD's current driver and reboot, or update Ollama."
+        return facts.DiscoveryProblem(Cause.NO_GPU, cure, vendor="amd", detail=detail, weak=True)
+    cure = "This release skips integrated GPUs with under 1 GiB. Give it more memory in the BIOS, or update Ollama."
+    return _of("amd", Cause.UNSUPPORTED_GPU, cure, weak=True)
+
+
 def _filtered_out(fields: Fields) -> facts.Fact:
     """A card that two backends both find is logged like this too, and then discovery ends with a GPU."""
     if fields["compute"].startswith("gfx") or fields["library"] == "ROCm":
@@ -87,7 +106,11 @@ def _filtered_out(fields: Fields) -> facts.Fact:
 
 
 def _integrated_dropped(fields: Fields) -> facts.Fact:
-    detail = f"It dropped the integrated GPU {plain(fields['description'], 80)}".strip() + "."
+    name = plain(fields["description"], 80)
+    if name.startswith("NVIDIA"):
+        detail = f"It took the {name} for an integrated GPU, and dropped it."
+        return facts.DiscoveryProblem(Cause.GPU_DISABLED, _MISTAKEN, vendor="nvidia", detail=detail)
+    detail = f"It dropped the integrated GPU {name}".strip() + "."
     return facts.DiscoveryProblem(Cause.GPU_DISABLED, _INTEGRATED, detail=detail, weak=True)
 
 
@@ -120,6 +143,7 @@ RULES: tuple[Rule, ...] = (
         'msg="user overrode visible devices" CUDA_VISIBLE_DEVICES=-1',
     ),
     Message(r"Listening on \S+ \(version", _started, 'msg="Listening on [::]:11434 (version 0.9.0)"'),
+    Message("Dynamic LLM libraries", _runners_listed, 'msg="Dynamic LLM libraries" runners="[cpu cpu_avx]"'),
     Message("inference compute", _discovered, 'msg="inference compute" library=cuda name="NVIDIA L4" total="22 GiB"'),
     Message(
         "vram-based default context",
@@ -184,15 +208,10 @@ RULES: tuple[Rule, ...] = (
         _of("amd", Cause.BACKEND_MISSING, weak=True),
         "amdgpu detected, but no compatible rocm library found.  Please install ROCm",
     ),
-    _problem(
+    Message(
         r"unsupported Radeon iGPU detected|amdgpu (?:\[\d+\] )?appears to be an iGPU",
-        _of(
-            "amd",
-            Cause.UNSUPPORTED_GPU,
-            "This release skips integrated GPUs with under 1 GiB. Give it more memory in the BIOS, or update Ollama.",
-            weak=True,
-        ),
-        "unsupported Radeon iGPU detected skipping",
+        _radeon_skipped,
+        'msg="unsupported Radeon iGPU detected skipping" total="512.0 MiB"',
     ),
     _problem(
         "no compatible amdgpu devices", _of("amd", Cause.NO_GPU, weak=True), "no compatible amdgpu devices detected"

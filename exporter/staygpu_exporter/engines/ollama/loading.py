@@ -204,6 +204,16 @@ _FAILURES: tuple[Rule, ...] = (
         lambda required, available: facts.LoadFailed(f"requires more system memory: {required}, {available}"),
         "Error: model requires more system memory (5.5 GiB) than is available (3.0 GiB)",
     ),
+    Line(
+        r'error": ?(?:\{"message": ?)?"((?:llama[ -]\w{6} process has terminated|model requires more sys)[^\n]{1,200})',
+        facts.LoadFailed,
+        '{"error":"llama-server process has terminated: exit status 127"}',
+    ),
+    Line(
+        "llama-server binary not found",
+        lambda: facts.LoadFailed("llama-server binary not found"),
+        "error starting llama-server: llama-server binary not found (checked: /usr/lib/ollama/llama-server)",
+    ),
     Message(
         "runtime OOM detected",
         lambda _: facts.CudaError(cuda.code_of("out of memory")),
