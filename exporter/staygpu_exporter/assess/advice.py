@@ -167,7 +167,11 @@ def _no_gpu(setup: Setup) -> str:
     is_contained = setup.install in ("container", None)
     if setup.vendor == "apple" or setup.install == "mac":
         return "Only Apple silicon has a GPU for this, and only outside Docker. Run the native arm64 build."
-    amd = "Check that `rocminfo` lists the card" if setup.install != "windows" else "Install AMD's current driver"
+    amd = (
+        "Check that `rocminfo` lists the card for its user"
+        if setup.install != "windows"
+        else "Install AMD's current driver"
+    )
     amd += ", and use the `:rocm` image with `--device /dev/kfd --device /dev/dri`." if is_contained else "."
     intel = _VULKAN + (", with `--device /dev/dri`." if is_contained else ".")
     nvidia = "Check that `nvidia-smi` works on the host"

@@ -14,7 +14,10 @@ from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import GIB
 
-NO_GPU_AT_ALL = facts.RunnerHasNoGpu(of_any_kind=True)
+_LOST_OR_NEVER_HAD = (
+    "CUDA found no device, and the log does not show whether the server had one at its start. If it had, the GPU was "
+    "lost: `staygpu doctor` can tell."
+)
 _ROOM_FOR_A_LAYER = 1.5 * GIB  # llama-server leaves 1 GiB free by itself
 
 
@@ -98,4 +101,6 @@ def explain_error(engine: str | None, run: LoggedRun, entry: LogEntry) -> Fault:
     if engine == GENERIC.name and is_from_cuda and found.cause is Cause.NO_GPU:
         detail = f"{found.detail} A container that has lost its GPU gets the same error."
         return replace(found, detail=detail, advice=advice.LOST_OR_NEVER_GIVEN, worth_a_restart=True)
+    if engine != GUEST_ENGINE and is_from_cuda and found.cause is Cause.NO_GPU and not run.start_is_logged:
+        return replace(found, doubt=_LOST_OR_NEVER_HAD)
     return found

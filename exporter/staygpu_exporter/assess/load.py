@@ -130,7 +130,7 @@ class Loading:
                 self.init_failure = entry
             case facts.RunnerHasNoGpu():
                 self.no_gpu = self.no_gpu or entry
-                self.searched_for_devices |= not fact.of_any_kind
+                self.searched_for_devices |= bool(fact.vendor) or not fact.is_final
             case facts.RunnerCard() if is_gpu(fact.device) and len(self.cards) < _MOST_DEVICES:
                 known = self.cards.get(fact.device, fact)
                 self.cards[fact.device], self.no_gpu = replace(fact, total=fact.total or known.total), None
@@ -178,6 +178,11 @@ class Loading:
     def lacks_a_gpu_backend(self) -> bool:
         is_cpu_only = self.backends == {False} or bool(self.arguments and self.arguments.cpu_build)
         return is_cpu_only and not (self.cuda_ready or self.cards or self.init_failure)
+
+    @property
+    def found_no_gpu(self) -> bool:
+        fact = self.no_gpu.fact if self.no_gpu else None
+        return isinstance(fact, facts.RunnerHasNoGpu) and fact.is_final
 
     @property
     def is_cut_among_its_weights(self) -> bool:

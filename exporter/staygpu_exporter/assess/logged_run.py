@@ -14,6 +14,7 @@ GUEST_ENGINE = "llama-server"  # the others run it as a child, and pass on its l
 class LoggedRun:
     """What the log has shown since the server started."""
 
+    start_is_logged: bool = False
     routes_to_children: bool = False
     discovered_gpu: bool = False  # by the server's own word
     discovered_a_card: bool = False  # one that is not an integrated GPU

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from staygpu_exporter.assess.clues import with_clues
 from staygpu_exporter.assess.explanations import (
-    NO_GPU_AT_ALL,
     chose_the_cpu,
     explain_error,
     explain_load,
@@ -59,6 +58,7 @@ class ServerLog:
         self._loaded_on_line = 0
         self._child: str | None = None
         self._error_is_told = False  # a runner's end is logged several times over
+        self._stray_complaint: LogEntry | None = None  # of a load whose start and end the log does not show
         self._told: list[Told] = []
 
     @property
@@ -91,6 +91,8 @@ class ServerLog:
             self.loading = None
         elif loading and loading.is_only_planned and (spill := misfit(loading, self.run.cards_size)):
             self._tell(spill, loading.model)
+        if (stray := self._stray_complaint) and not (self.run.loads or self._error_is_told):
+            self._tell(failure_fault(stray._replace(fact=facts.LoadFailed(stray.text)), stray))
         self.left_a_load_open = bool(loading and not (self.loading and loading.weights))
         self._end_run()
         return self._take()
@@ -226,8 +228,8 @@ class ServerLog:
             self.loading = None
         self._end_run()
         self._gpuless_before = self.run if self.run.gpuless and self.run.gpuless.cause is Cause.NO_GPU else None
-        self.run = LoggedRun(routes_to_children=started.routes_to_children)
-        self.loading, self._error_is_told = early, False
+        self.run = LoggedRun(start_is_logged=True, routes_to_children=started.routes_to_children)
+        self.loading, self._error_is_told, self._stray_complaint = early, False, None
         self.version = started.version or self.version
         self.run.settings = self.version, self._fingerprint
         self._note_cards()
@@ -245,11 +247,15 @@ class ServerLog:
         fact = entry.fact
         if isinstance(fact, facts.Planned) and fact.cuda:
             self.run.had_gpu = self.run.had_cuda = True
+        elif isinstance(fact, facts.RunnerHasNoGpu):
+            self.run.discovery_vendor = self.run.discovery_vendor or fact.vendor
         elif isinstance(fact, facts.AllocationFailed) and not self.loading and self.run.latest_load:
             return self._runner_died(entry)
         elif isinstance(fact, facts.WorkingBuffer) and not self.loading:
             return None  # a runner can reserve its buffers again after the load
         elif not (self.loading and self.loading.arguments) and isinstance(fact, _OF_ANY_MODEL):
+            if isinstance(fact, facts.Complaint) and not self._error_is_told:
+                self._stray_complaint = self._stray_complaint or entry
             return None  # the server also reads models that it does not load
         self.loading = self.loading or Loading(line=entry.line, latest=entry)
         self.loading.add(entry)
@@ -281,6 +287,8 @@ class ServerLog:
         loading = self.loading
         if loading is None:
             return
+        # In discovery, one backend may fail beside another that works.
+        is_discovery = not loading.arguments and self.engine != GENERIC.name and (self.run.had_gpu or self.run.gpuless)
         is_bare = loading.lacks_a_gpu_backend and loading.plan.gpu_layers
         if (failure := loading.error or loading.failure_report) and not superseded:
             self._end_load(failure, failed=True)
@@ -290,16 +298,14 @@ class ServerLog:
             self._tell(shortage_fault(loading, loading.shortage, self.run.card_sizes), loading.model)
         elif loading.init_failure and not loading.cpu_requested:
             found = explain_error(self.engine, self.run, loading.init_failure)
-            # In discovery, one CUDA version may fail beside another that works.
-            is_discovery = (
-                not loading.arguments and self.engine != GENERIC.name and (self.run.had_gpu or self.run.gpuless)
-            )
             if found.cause is Cause.GPU_ACCESS_LOST or not is_discovery:
                 self._tell(found, loading.model)
         elif loading.found_no_backend and not (superseded or self.run.gpuless):
             self._tell(fault_of(Cause.BACKEND_MISSING, loading.backend_entry), loading.model)
-        elif loading.no_gpu and loading.no_gpu.fact == NO_GPU_AT_ALL and not (superseded or loading.cpu_requested):
-            self._tell(self.run.gpuless or explain_no_gpu(loading, loading.no_gpu), loading.model)
+        elif loading.no_gpu and loading.found_no_gpu and not (superseded or loading.cpu_requested or is_discovery):
+            self._tell(
+                self.run.gpuless or self.run.discovery_problem or explain_no_gpu(loading, loading.no_gpu), loading.model
+            )
         self.loading = None
 
     def _end_load(self, last: LogEntry, *, failed: bool = False) -> None:

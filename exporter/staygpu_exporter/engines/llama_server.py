@@ -47,7 +47,7 @@ _RULES: tuple[Rule, ...] = (
     ),
     Line(
         r"warning: no usable GPU found",
-        lambda: facts.RunnerHasNoGpu(of_any_kind=True),
+        lambda: facts.RunnerHasNoGpu(is_final=True),
         "warning: no usable GPU found, --gpu-layers option will be ignored",
     ),
     Line(

@@ -248,7 +248,8 @@ class CudaInitFailed(LoadFact):
 class RunnerHasNoGpu(LoadFact):
     """A later RunnerCard in the same load cancels it."""
 
-    of_any_kind: bool = False  # otherwise one backend found none, or a list of devices has only begun
+    is_final: bool = False  # otherwise a backend beside the main one found none, or a list of devices has only begun
+    vendor: Vendor | None = None  # of the backend that searched
 
 
 @dataclass(frozen=True)

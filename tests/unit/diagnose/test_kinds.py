@@ -25,6 +25,8 @@ SERVICE, WINDOWS = (
 LISTENING = f'{R}"Listening on [::]:11434 (version 0.20.0)"'
 NO_USABLE_GPU = "warning: no usable GPU found, --gpu-layers option will be ignored"
 ONLY_CPU = "system_info: n_threads = 4 / 8 | CPU : SSE3 = 1"
+NO_DEVICE = "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected"
+NO_ROCM = NO_DEVICE.replace("CUDA", "ROCm")
 CPU_BACKEND = "load_backend: loaded CPU backend"
 ON_GPU, ON_CPU = (f"load_tensors: {device} model buffer size = 9 MiB" for device in ("CUDA0", "CPU"))
 IGPU = f'{R}"inference compute" library=Vulkan description="Intel(R) UHD Graphics" type=discrete'
@@ -149,6 +151,13 @@ def partial_load(free, context, cache, requested=-1):
         (["Free memory on device (3/24 GiB) on startup is less than desired"], "vram_exhausted", "Lower `--gpu-m", ""),
         ([NO_USABLE_GPU, "error while handling argument"], "no_gpu", "no usable GPU", "restart"),
         ([NO_USABLE_GPU, "main: loading model", "main: model loaded"], "no_gpu", "no usable GPU", "restart"),
+        ([f'{R}"vram-based default context" total_vram="0 B"'], "no_gpu", "For AMD", ""),
+        ([f'{R}system info="CPU : LLAMAFILE = 1 | cgo(clang)"'], "backend_missing", "install it again", ""),
+        (["Failed to load COMGR library.", NO_ROCM], "backend_missing", "libamd_comgr", "nvidia"),
+        ([NO_ROCM, ONLY_CPU], "no_gpu", "/dev/kfd", "nvidia"),
+        ([NO_DEVICE, "build: 6153 (3ea913f1c)"], "no_gpu", "--gpus all", ""),
+        (["error loading model: unknown model architecture: 'x'"], "runner_crash", "The loader gave up", ""),
+        (["error loading model: unable to allocate CPU buffer"], "host_memory_exhausted", "RAM", ""),
         ([NO_USABLE_GPU, ONLY_CPU], "backend_missing", "This build has no GPU support", "Toolkit"),
         ([CPU_BACKEND, NO_USABLE_GPU, ONLY_CPU], "no_gpu", "--gpus all", ""),
         (["ggml_vulkan: No devices found.", NO_USABLE_GPU, ONLY_CPU, "main: model loaded"], "no_gpu", "--device", ""),
@@ -261,6 +270,7 @@ def test_too_little_is_never_called_healthy_nor_someone_elses_log(lines):
         ([BEGIN, ON_CPU, END], "does not show whether the server had found a card"),
         ([BEGIN, CPU_BACKEND, ON_CPU, END], "the card's libraries are missing"),
         (["main: loading model", ON_CPU, "main: model loaded"], "a build for the CPU"),
+        ([NO_DEVICE, "llm_load_tensors: offloaded 29/29 layers to GPU", ON_CPU], "If it had, the GPU was lost"),
         (["rocBLAS error: Could not initialize Tensile library"], "`rocminfo`"),
         (["No VA display found for device /dev/dri/renderD129."], "`ls -ln /dev/dri`"),
     ],
@@ -279,6 +289,7 @@ def test_a_symptom_of_several_causes_is_given_none_and_says_how_to_tell(lines, s
         [f'{R}"no nvidia devices detected by library"', IGPU],
         [f'{R}"Dynamic LLM libraries" runners="[cpu cuda_v12]"', CARD.replace("CUDA", "cuda")],
         [f'{R}"Dynamic LLM libraries [cpu]"', APPLE],
+        [NO_ROCM, CARD, BEGIN, ON_GPU, END],
     ],
 )
 def test_what_the_search_left_out_is_no_fault_beside_a_gpu_that_does_the_work(lines):
@@ -307,8 +318,9 @@ def test_a_search_that_crashes_at_each_start_counts_once_for_each():
     [
         [f'{BEGIN[:-1]} --n-gpu-layers 0"', NO_USABLE_GPU],
         ["Device: cuda:0 NVIDIA L4 : native", "No VA display found for device /dev/dri/renderD128."],
+        [NO_ROCM, CARD],
     ],
-    ids=["the CPU by request", "another vendor's API"],
+    ids=["the CPU by request", "another vendor's API", "another vendor's backend"],
 )
 def test_a_gpu_that_nobody_meant_to_use_is_not_missed(lines):
     assert not judged(*lines).faults

@@ -55,8 +55,13 @@ RULES: tuple[Rule, ...] = (
     ),
     Line(
         r"ggml_cuda_init: failed to initialize ROCm[^\n]{0,45}",
-        facts.RunnerHasNoGpu,
+        lambda: facts.RunnerHasNoGpu(is_final=True, vendor="amd"),
         "ggml_cuda_init: failed to initialize ROCm: no ROCm-capable device is detected",
+    ),
+    Line(
+        r"Failed to load COMGR library",
+        lambda: facts.DiscoveryProblem(Cause.BACKEND_MISSING, vendor="amd", detail="ROCm lacks libamd_comgr."),
+        ":1:comgrctx.cpp:66: Failed to load COMGR library.",
     ),
     Line(rf"ROCm error:{cuda.TEXT}", rocm_error, "ROCm error: out of memory"),
     Line(
@@ -110,7 +115,7 @@ RULES: tuple[Rule, ...] = (
     ),
     Line(
         r"ggml_metal_(?:library_)?init\w{0,30}: error: [^\n]{1,120}",
-        lambda: facts.GpuError(Cause.UNSUPPORTED_GPU, "apple"),
+        lambda: facts.GpuError(Cause.UNSUPPORTED_GPU, "apple", detail="Its Metal shaders do not compile on this Mac."),
         "ggml_metal_library_init: error: Error Domain=MTLLibraryErrorDomain Code=3",
     ),
     Line(

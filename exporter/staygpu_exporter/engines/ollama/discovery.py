@@ -54,6 +54,11 @@ def _discovered(fields: Fields) -> facts.Fact:
     return facts.GpuDiscovered(library == "cuda", name, size_in(fields["total"]), plain(library, 20), integrated)
 
 
+def _default_context(fields: Fields) -> facts.Fact:
+    has_no_vram = size_in(fields["total_vram"]) == 0
+    return facts.NothingDiscovered() if has_no_vram else facts.DefaultContext(integer_in(fields["default_num_ctx"]))
+
+
 def _runners_listed(fields: Fields) -> facts.Fact:
     listed = re.search(r"\[cpu\w*(?: cpu\w*){0,9}\]", fields["runners"] or fields["msg"])
     return facts.OnlyCpuRunners() if listed else facts.Fact()
@@ -147,7 +152,7 @@ RULES: tuple[Rule, ...] = (
     Message("inference compute", _discovered, 'msg="inference compute" library=cuda name="NVIDIA L4" total="22 GiB"'),
     Message(
         "vram-based default context",
-        lambda f: facts.DefaultContext(integer_in(f["default_num_ctx"])),
+        _default_context,
         'msg="vram-based default context" total_vram="23.6 GiB" default_num_ctx=32768',
     ),
     Message(
