@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from staygpu_exporter.assess.load import is_gpu
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.setup import Install, Setup, Vendor
@@ -50,7 +51,7 @@ def _vendor_in(fact: facts.Fact) -> Vendor | None:
             return "nvidia"
         case facts.GpuDiscovered():
             words = f"{fact.library} {fact.name}"
-        case facts.RunnerCard():
+        case facts.RunnerCard() if is_gpu(fact.device):  # the processor is listed too
             words = f"{fact.device} {fact.name}"
         case facts.Weights():
             words = fact.device

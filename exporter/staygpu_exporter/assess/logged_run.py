@@ -37,12 +37,14 @@ class LoggedRun:
     faults: dict[str | None, Fault] = field(default_factory=dict)  # by model
 
     @property
+    def left_out_an_nvidia_card(self) -> bool:
+        """A mere "no device" does not count, since hosts with no such card log it too."""
+        problem = self.discovery_problem
+        return bool(problem and problem.cause is not Cause.NO_GPU and self.discovery_vendor == "nvidia")
+
+    @property
     def settled_for_an_integrated_gpu(self) -> bool:
-        """It left out an NVIDIA card. A mere "no device" is also what hosts with no such card log."""
-        left_out = self.discovery_problem and self.discovery_problem.cause is not Cause.NO_GPU
-        return bool(
-            left_out and self.discovery_vendor == "nvidia" and self.discovered_gpu and not self.discovered_a_card
-        )
+        return self.left_out_an_nvidia_card and self.discovered_gpu and not self.discovered_a_card
 
     @property
     def latest_load(self) -> Load | None:

@@ -173,6 +173,8 @@ class ServerLog:
             case facts.LoadFailed() if self.loading or not self._error_is_told:
                 self.loading = self.loading or Loading(line=entry.line, latest=entry)
                 self._end_load(entry, failed=True)
+            case facts.LoadFailed():
+                self._explain_the_crash(failure_fault(entry))
             case facts.LoadAbandoned():
                 self.loading, self._error_is_told = None, True
 
@@ -368,6 +370,13 @@ class ServerLog:
             found = failure_fault(entry)
         if not (self.run.gpuless and found.cause in CARD_UNUSABLE):  # with no driver at all, CUDA blames its version
             self._tell(found, latest.model if latest else None)
+
+    def _explain_the_crash(self, found: Fault) -> None:
+        """Where a load's start is cut off, its runner's exit reads as a crash until the server says why it failed."""
+        crash = self.run.faults.get(None)
+        if crash and crash.cause is Cause.RUNNER_CRASH and found.cause not in (crash.cause, Cause.GPU_ACCESS_LOST):
+            self._told.append(Revision(self.run.faults.pop(None), None))
+            self._tell(found)
 
     def _tell(self, found: Fault, model: str | None = None) -> None:
         if self.cpu_only and found.cause in CARD_UNUSABLE:

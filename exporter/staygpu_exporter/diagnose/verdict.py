@@ -206,6 +206,8 @@ class _Reader:
             return f"A request failed, and no known line says why. Set OLLAMA_DEBUG=1, and ask again. {_COLLECT}"
         if self._log.left_a_load_open and not self._loads:
             return f"The log ends during a model's load. {_COLLECT}"
+        if not self._loads and (problem := self._log.run.discovery_problem) and self._log.run.left_out_an_nvidia_card:
+            return f"The search for GPUs had trouble on line {problem.line}, and no load shows the effect. {_COLLECT}"
         if self._loads or self._saw_gpu or (self._log.cpu_only and self._log.run.gpuless):
             return None
         if self._saw_more:

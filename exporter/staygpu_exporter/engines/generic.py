@@ -130,6 +130,13 @@ _PYTORCH: tuple[Rule, ...] = (
 )
 
 _OTHERS: tuple[Rule, ...] = (
+    # Whatever a program puts before them, only CUDA has these words.
+    _cuda_error(
+        "PTX was compiled with an unsupported", 222, "the provided PTX was compiled with an unsupported toolchain"
+    ),
+    _cuda_error(
+        "kernel image is available for execution", 209, "no kernel image is available for execution on the device"
+    ),
     _by_text("CUDA failed with error", "RuntimeError: CUDA failed with error no CUDA-capable device is detected"),
     *(
         _error(rf"{start} \{{?(?:lib)?cu(?:blas|dnn)[\w.]{{0,40}}", Cause.BACKEND_MISSING, f"{start} libcublas.so.12")

@@ -158,6 +158,13 @@ def partial_load(free, context, cache, requested=-1):
         ([NO_DEVICE, "build: 6153 (3ea913f1c)"], "no_gpu", "--gpus all", ""),
         (["error loading model: unknown model architecture: 'x'"], "runner_crash", "The loader gave up", ""),
         (["error loading model: unable to allocate CPU buffer"], "host_memory_exhausted", "RAM", ""),
+        ([NO_USABLE_GPU, "- CPU : AMD EPYC (9 MiB, 9 MiB free)"], "no_gpu", "The log names no card", ""),
+        (
+            [f'{R}"llama runner terminated" error="2"', f'{R}"Load failed" error="unable to allocate CUDA0 buffer"'],
+            "vram_exhausted",
+            "CUDA0 buffer",
+            "",
+        ),
         ([NO_USABLE_GPU, ONLY_CPU], "backend_missing", "This build has no GPU support", "Toolkit"),
         ([CPU_BACKEND, NO_USABLE_GPU, ONLY_CPU], "no_gpu", "--gpus all", ""),
         (["ggml_vulkan: No devices found.", NO_USABLE_GPU, ONLY_CPU, "main: model loaded"], "no_gpu", "--device", ""),
@@ -257,6 +264,7 @@ def test_a_split_that_nothing_would_mend_is_no_fault(lines):
         ["Setting execution providers to ['CUDAExecutionProvider']"],
         [CARD, BEGIN, "load_tensors: offloaded 19/81 layers to GPU", ON_CPU],
         [f'{R}"server config" env="map[CUDA_VISIBLE_DEVICES:-1]"'],
+        [f'{R}"dropping integrated GPU" description="NVIDIA L4"', IGPU, CARD],
     ],
 )
 def test_too_little_is_never_called_healthy_nor_someone_elses_log(lines):
@@ -289,11 +297,11 @@ def test_a_symptom_of_several_causes_is_given_none_and_says_how_to_tell(lines, s
         [f'{R}"no nvidia devices detected by library"', IGPU],
         [f'{R}"Dynamic LLM libraries" runners="[cpu cuda_v12]"', CARD.replace("CUDA", "cuda")],
         [f'{R}"Dynamic LLM libraries [cpu]"', APPLE],
-        [NO_ROCM, CARD, BEGIN, ON_GPU, END],
+        [NO_ROCM, CARD],
     ],
 )
 def test_what_the_search_left_out_is_no_fault_beside_a_gpu_that_does_the_work(lines):
-    assert judged(*lines).verdict == "healthy"
+    assert judged(*lines, BEGIN, ON_GPU, END).verdict == "healthy"
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,8 @@ _GENERIC = {
     "stored in KV cache": error(Cause.CONTEXT_TOO_LARGE, None),
     "not compiled with GPU offload": error(Cause.BACKEND_MISSING, None),
     "Cannot load libcuda": error(Cause.NO_GPU),
+    "unsupported toolchain": means(facts.CudaError, code=222),
+    "no kernel image": means(facts.CudaError, code=209),
     "libnvcuvid": error(Cause.BACKEND_MISSING),
     "nvenc API": error(Cause.DRIVER_MISMATCH),
     "compatible CUDA device": error(Cause.NO_GPU),

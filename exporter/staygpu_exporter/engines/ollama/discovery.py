@@ -14,7 +14,7 @@ from staygpu_exporter.text import integer_in, plain, size_in
 
 _HIDES_GPUS = re.compile(r"CUDA_VISIBLE_DEVICES:-1\b|OLLAMA_LLM_LIBRARY:cpu")
 _INTEGRATED_NAME = re.compile(
-    r"\b(?:U?HD Graphics|Iris)\b|^Intel\(R\) Graphics|Radeon(?: ?\(TM\))? (?:Graphics|\d{3}M)"
+    r"\b(?:U?HD Graphics|Iris|Graphics Controller)\b|^Intel\(R\) Graphics|Radeon(?: ?\(TM\))? (?:Graphics|\d{3}M)"
 )
 _TIMED_OUT = facts.DiscoveryProblem(
     Cause.NO_GPU,
