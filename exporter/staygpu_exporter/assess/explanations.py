@@ -10,7 +10,7 @@ from staygpu_exporter.assess.logged_run import GUEST_ENGINE, LoggedRun
 from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.fault import Cause, Fault
+from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import GIB
 
@@ -54,6 +54,29 @@ def explain_load(
     )
 
 
+def explain_unfinished(engine: str | None, run: LoggedRun, loading: Loading, *, superseded: bool) -> Fault | None:
+    """For a load whose lines stop before they show a placement or a failure."""
+    # In discovery, one backend may fail beside another that works.
+    is_discovery = not loading.arguments and engine != GENERIC.name and (run.had_gpu or run.gpuless)
+    if loading.shortage and not superseded:
+        return shortage_fault(loading, loading.shortage, run.card_sizes)
+    if loading.init_failure and not loading.cpu_requested:
+        found = explain_error(engine, run, loading.init_failure)
+        return found if found.cause is Cause.GPU_ACCESS_LOST or not is_discovery else None
+    if superseded:
+        return None
+    if loading.found_no_backend and not run.gpuless:
+        return fault_of(Cause.BACKEND_MISSING, loading.backend_entry)
+    if loading.no_gpu and loading.found_no_gpu and not (loading.cpu_requested or is_discovery):
+        return run.gpuless or run.discovery_problem or _explain_no_gpu(loading, loading.no_gpu)
+    return None
+
+
+def started_too_early(gpuless: Fault) -> Fault:
+    detail = f"{gpuless.detail} After a restart with the same version and settings, it found the card."
+    return replace(gpuless, cause=Cause.STARTED_BEFORE_DRIVER, detail=detail.strip(), advice="", remedy=Remedy.RESTART)
+
+
 def _why_on_the_cpu(engine: str | None, run: LoggedRun, loading: Loading, evidence: LogEntry) -> Fault:
     planned_for_a_card = run.had_gpu and loading.plan.gpu_layers != 0
     if loading.lacks_a_gpu_backend and (planned_for_a_card or loading.found_no_backend) and not run.loss:
@@ -76,7 +99,7 @@ def _why_on_the_cpu(engine: str | None, run: LoggedRun, loading: Loading, eviden
 
 def _without_a_known_gpu(engine: str | None, loading: Loading, evidence: LogEntry) -> Fault:
     if loading.no_gpu:
-        return explain_no_gpu(loading, evidence)
+        return _explain_no_gpu(loading, evidence)
     doubt = "A model went to the CPU, and the log does not show whether the server had found a card."
     if engine == "ollama" and loading.lacks_a_gpu_backend:
         detail = "Its runner loaded no GPU backend."
@@ -87,7 +110,7 @@ def _without_a_known_gpu(engine: str | None, loading: Loading, evidence: LogEntr
     return replace(fault_of(Cause.NO_GPU, evidence), doubt=doubt)
 
 
-def explain_no_gpu(loading: Loading, evidence: LogEntry) -> Fault:
+def _explain_no_gpu(loading: Loading, evidence: LogEntry) -> Fault:
     """A backend that is compiled in logs its search. One that is a library is skipped in silence without a driver."""
     if loading.only_cpu_listed and not (loading.backends or loading.searched_for_devices):
         return fault_of(Cause.BACKEND_MISSING, evidence, cure=advice.CPU_BUILD)

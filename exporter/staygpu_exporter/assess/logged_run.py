@@ -1,13 +1,16 @@
 """One run of a server, as its log tells it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from staygpu_exporter.assess.load import Load, Loading
+from staygpu_exporter.assess.log_faults import fault_of
+from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.setup import Vendor
 
 GUEST_ENGINE = "llama-server"  # the others run it as a child, and pass on its lines
+_MOST_CARDS = 64  # a log can name any number of them
 
 
 @dataclass(kw_only=True)
@@ -35,6 +38,21 @@ class LoggedRun:
     other_children: dict[str | None, Loading] = field(default_factory=dict)  # a router's loads can overlap
     loads: dict[str | None, Load] = field(default_factory=dict)  # the latest of each model, oldest first
     faults: dict[str | None, Fault] = field(default_factory=dict)  # by model
+
+    def note_gpu(self, gpu: facts.GpuDiscovered) -> None:
+        self.discovered_gpu, self.had_gpu, self.had_cuda = True, True, self.had_cuda or gpu.cuda
+        self.discovered_a_card |= not gpu.integrated
+        if gpu.total and len(self.card_sizes) < _MOST_CARDS:
+            self.cards_size += gpu.total
+            self.card_sizes[gpu.name] = gpu.total
+
+    def note_problem(self, entry: LogEntry, problem: facts.DiscoveryProblem) -> None:
+        """Keeps the one that says most."""
+        rank = 1 + (problem.cause is not Cause.NO_GPU) + 2 * (not problem.weak) + 4 * (problem.vendor == "nvidia")
+        if rank > self.discovery_rank:
+            found = fault_of(problem.cause, entry, problem.detail, problem.cure)
+            self.discovery_problem, self.discovery_rank = replace(found, worth_a_restart=problem.passing), rank
+            self.discovery_vendor = problem.vendor or self.discovery_vendor
 
     @property
     def left_out_an_nvidia_card(self) -> bool:

@@ -12,7 +12,8 @@ from staygpu_exporter.assess.explanations import (
     chose_the_cpu,
     explain_error,
     explain_load,
-    explain_no_gpu,
+    explain_unfinished,
+    started_too_early,
 )
 from staygpu_exporter.assess.fit import misfit, need_of
 from staygpu_exporter.assess.load import Load, Loading
@@ -21,7 +22,7 @@ from staygpu_exporter.assess.logged_run import GUEST_ENGINE, LoggedRun
 from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault, Remedy
+from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault
 from staygpu_exporter.model.setup import Setup
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 
@@ -139,8 +140,9 @@ class ServerLog:
                 self.cpu_only, self._fingerprint = fact.cpu_only, fact.fingerprint or self._fingerprint
             case facts.GpuDiscovered():
                 self._note_gpu(fact)
-            case facts.DiscoveryProblem():
-                self._note_problem(entry, fact)
+            # On a host with two vendors' cards, NVIDIA's is the one that is meant.
+            case facts.DiscoveryProblem() if self._setup.vendor != "nvidia" or fact.vendor in ("nvidia", None):
+                run.note_problem(entry, fact)
             case facts.ModelNamed():
                 latest = self.run.latest_load
                 key = fact.key or (
@@ -181,23 +183,11 @@ class ServerLog:
     def _note_gpu(self, gpu: facts.GpuDiscovered) -> None:
         run, before = self.run, self._gpuless_before
         if before and before.gpuless and before.settings == run.settings:
-            detail = "After a restart with the same version and settings, it found the card."
-            late = replace(
-                before.gpuless,
-                cause=Cause.STARTED_BEFORE_DRIVER,
-                detail=f"{before.gpuless.detail} {detail}".strip(),
-                advice="",
-                remedy=Remedy.RESTART,
-            )
-            self._told.append(Revision(before.gpuless, late))
+            self._told.append(Revision(before.gpuless, started_too_early(before.gpuless)))
         if run.only_cpu_runners and not run.discovered_gpu and gpu.library in ("cuda", "rocm"):
             self._tell(fault_of(Cause.BACKEND_MISSING, run.only_cpu_runners))
         self._gpuless_before = None
-        run.discovered_gpu, run.had_gpu, run.had_cuda = True, True, run.had_cuda or gpu.cuda
-        run.discovered_a_card |= not gpu.integrated
-        if gpu.total and len(run.card_sizes) < _MOST_MODELS:
-            run.cards_size += gpu.total
-            run.card_sizes[gpu.name] = gpu.total
+        run.note_gpu(gpu)
 
     def _note_no_gpu(self, entry: LogEntry) -> None:
         """In a debug log the search's own runners list each card, even one that the server then drops."""
@@ -209,19 +199,6 @@ class ServerLog:
             if not run.loads and (crash := run.faults.get(None)) and crash.cause is Cause.RUNNER_CRASH:
                 self._told.append(Revision(run.faults.pop(None), None))  # that runner was the search's
             self._tell(run.gpuless)
-
-    def _note_problem(self, entry: LogEntry, problem: facts.DiscoveryProblem) -> None:
-        """Keeps the one that says most. On a host with two vendors' cards, NVIDIA's is the one that is meant."""
-        run = self.run
-        if self._setup.vendor == "nvidia" and problem.vendor not in ("nvidia", None):
-            return
-        rank = 1 + (problem.cause is not Cause.NO_GPU) + 2 * (not problem.weak) + 4 * (problem.vendor == "nvidia")
-        if rank > run.discovery_rank:
-            found = replace(
-                fault_of(problem.cause, entry, problem.detail, problem.cure), worth_a_restart=problem.passing
-            )
-            run.discovery_problem, run.discovery_rank = found, rank
-            run.discovery_vendor = problem.vendor or run.discovery_vendor
 
     def _start_run(self, started: facts.ServerStarted) -> None:
         # llama-server sets up CUDA before it announces itself, so those lines belong to the new run.
@@ -289,25 +266,13 @@ class ServerLog:
         loading = self.loading
         if loading is None:
             return
-        # In discovery, one backend may fail beside another that works.
-        is_discovery = not loading.arguments and self.engine != GENERIC.name and (self.run.had_gpu or self.run.gpuless)
         is_bare = loading.lacks_a_gpu_backend and loading.plan.gpu_layers
         if (failure := loading.error or loading.failure_report) and not superseded:
             self._end_load(failure, failed=True)
         elif (loading.weights or loading.wishes_gpu is not None or is_bare) and not loading.shortage and not superseded:
             self._end_load(loading.latest)
-        elif loading.shortage and not superseded:
-            self._tell(shortage_fault(loading, loading.shortage, self.run.card_sizes), loading.model)
-        elif loading.init_failure and not loading.cpu_requested:
-            found = explain_error(self.engine, self.run, loading.init_failure)
-            if found.cause is Cause.GPU_ACCESS_LOST or not is_discovery:
-                self._tell(found, loading.model)
-        elif loading.found_no_backend and not (superseded or self.run.gpuless):
-            self._tell(fault_of(Cause.BACKEND_MISSING, loading.backend_entry), loading.model)
-        elif loading.no_gpu and loading.found_no_gpu and not (superseded or loading.cpu_requested or is_discovery):
-            self._tell(
-                self.run.gpuless or self.run.discovery_problem or explain_no_gpu(loading, loading.no_gpu), loading.model
-            )
+        elif found := explain_unfinished(self.engine, self.run, loading, superseded=superseded):
+            self._tell(found, loading.model)
         self.loading = None
 
     def _end_load(self, last: LogEntry, *, failed: bool = False) -> None:
