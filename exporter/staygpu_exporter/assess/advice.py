@@ -29,7 +29,10 @@ LOST_OR_NEVER_GIVEN = (
     "Before that, `staygpu doctor` can tell whether the GPU was lost. If it never worked here, check that NVIDIA's "
     "Container Toolkit is installed, and that the container was created with `--gpus all`."
 )
-CPU_BUILD = "This build has no GPU support. Use one that was made for your card: CUDA, ROCm, Vulkan or Metal."
+CPU_BUILD = (
+    "This build has no GPU support. Use one that was made for your card: CUDA, ROCm, Vulkan or Metal. If it is such a "
+    "build, diagnose its log from the very first line."
+)
 DENIED_AT_START = "The GPU was denied while the server searched for it, and it searches only at its start."
 LOAD_REFUSED = (
     "Correct what that line names. If the model's file is damaged or too new, fetch it again and update the server."

@@ -188,8 +188,8 @@ class Loading:
     def is_cut_among_its_weights(self) -> bool:
         """The CPU's buffers can come first, so until another line follows them, the card's may be yet to come."""
         meant_for_a_card = bool(self.offloaded and self.offloaded.gpu_layers) and not (self.init_failure or self.no_gpu)
-        last = self.latest.fact
-        return meant_for_a_card and isinstance(last, facts.Weights) and not any(map(is_gpu, self.weights))
+        ends_there = isinstance(self.latest.fact, facts.Weights) and not (self.error or self.shortage)
+        return meant_for_a_card and ends_there and not any(map(is_gpu, self.weights))
 
     @property
     def is_only_planned(self) -> bool:

@@ -28,6 +28,7 @@ class LoggedRun:
     cards_size: int = 0  # of them all
     default_context: int | None = None
     discovery_problem: Fault | None = None
+    left_out_an_nvidia_card: bool = False
     discovery_rank: int = 0
     discovery_vendor: Vendor | None = None
     settings: tuple[str | None, int | None] = (None, None)  # its version and its configuration's fingerprint
@@ -49,16 +50,19 @@ class LoggedRun:
     def note_problem(self, entry: LogEntry, problem: facts.DiscoveryProblem) -> None:
         """Keeps the one that says most."""
         rank = 1 + (problem.cause is not Cause.NO_GPU) + 2 * (not problem.weak) + 4 * (problem.vendor == "nvidia")
+        rank += problem.of_an_nvidia_card
         if rank > self.discovery_rank:
             found = fault_of(problem.cause, entry, problem.detail, problem.cure)
             self.discovery_problem, self.discovery_rank = replace(found, worth_a_restart=problem.passing), rank
+            self.left_out_an_nvidia_card = problem.of_an_nvidia_card
             self.discovery_vendor = problem.vendor or self.discovery_vendor
 
-    @property
-    def left_out_an_nvidia_card(self) -> bool:
-        """A mere "no device" does not count, since hosts with no such card log it too."""
+    def doubt_an_unfinished_search(self) -> None:
+        """The search tries each library and each card in turn, so the next one may have worked."""
         problem = self.discovery_problem
-        return bool(problem and problem.cause is not Cause.NO_GPU and self.discovery_vendor == "nvidia")
+        if problem and self.start_is_logged and not (self.had_gpu or self.gpuless or self.loads):
+            doubt = f"The log ends during the search for GPUs, after trouble on line {problem.line}."
+            self.discovery_problem = replace(problem, doubt=doubt)
 
     @property
     def settled_for_an_integrated_gpu(self) -> bool:

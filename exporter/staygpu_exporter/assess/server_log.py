@@ -94,6 +94,7 @@ class ServerLog:
             self._tell(spill, loading.model)
         if (stray := self._stray_complaint) and not (self.run.loads or self._error_is_told):
             self._tell(failure_fault(stray._replace(fact=facts.LoadFailed(stray.text)), stray))
+        self.run.doubt_an_unfinished_search()
         self.left_a_load_open = bool(loading and not (self.loading and loading.weights))
         self._end_run()
         return self._take()

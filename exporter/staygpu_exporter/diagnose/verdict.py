@@ -54,10 +54,13 @@ class FaultGroup:
     examples: list[Fault] = field(default_factory=list)  # the first of each kind of evidence
     count: int = 0
     last_line: int = 0
+    _lasting: Fault | None = None
 
-    def add(self, found: Fault) -> None:
-        if id(found) in map(id, self.examples):  # one line can explain many loads
+    def add(self, found: Fault, *, lasts: bool) -> None:
+        """A fault that lasts is told again for each load that it explains, and counts once."""
+        if id(found) in map(id, (self._lasting, *self.examples)):
             return
+        self._lasting = found if lasts else self._lasting
         self.count += 1 + found.repeats
         self.last_line = max(self.last_line, found.line + found.repeats)
         if len(self.examples) < _MOST_EXAMPLES and _kind(found.evidence) not in [
@@ -162,7 +165,8 @@ class _Reader:
             elif item.doubt:
                 self._doubt = self._doubt or item.doubt
             else:
-                self._faults.setdefault((item.cause, item.advice, log), FaultGroup()).add(item)
+                group = self._faults.setdefault((item.cause, item.advice, log), FaultGroup())
+                group.add(item, lasts=item is log.run.loss or item is log.run.gpuless)
 
     def judge(self) -> Diagnosis:
         if self._is_empty:

@@ -14,7 +14,7 @@ _CODES = {
     34: ("CUDA driver is a stub library", Cause.DRIVER_MISMATCH),
     35: ("CUDA driver version is insufficient for CUDA runtime version", Cause.DRIVER_MISMATCH),
     46: (r"(?:all )?CUDA-capable device\S* \S+ busy or unavailable", Cause.DRIVER_FAULT),
-    NO_DEVICE: ("no CUDA-capable device is detected", Cause.NO_GPU),
+    NO_DEVICE: ("no (?:CUDA|ROCm)-capable device is detected", Cause.NO_GPU),
     98: ("invalid device function", Cause.UNSUPPORTED_GPU),
     101: ("invalid device ordinal", Cause.NO_GPU),
     209: ("no kernel image is available for execution on the device", Cause.UNSUPPORTED_GPU),

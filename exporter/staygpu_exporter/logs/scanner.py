@@ -19,14 +19,14 @@ _BARE = r'(?>[^\s"cglt]++|(?!cuda driver |ggml_cuda_init: |(?:llm_)?load_tensors
 _VALUE = f"{QUOTED}|{_BARE}"
 _KEY = r'[\w.]{1,100}+|"[\w. ]{1,100}+"'
 _BODY = rf"({_VALUE})((?> ++(?!time=|level=)(?:{_KEY})=(?:{_VALUE}))*+)"
-# People often trim a record's time, level and source. The first group is empty only where a record had no source.
+# People often trim a record's time, level and source. The first group is the source, or a stand-in if that was trimmed.
 _RECORDS = (
     rf"level=\w{{1,20}}+ ++(source=\S{{1,200}}+ ++)?msg={_BODY}",
     rf"source=(\w{{1,60}}+\.go:\d{{1,6}}) msg={_BODY}",
-    rf"msg(=)(?<![^\s`]msg=){_BODY}",
+    rf'msg(=)(?<![^\s`]msg=)(?="){_BODY}',
 )
 # Within a record that has been found. Its groups leave out the quotes.
-_FIELD = re.compile(rf' "?([\w. ]++)"?="?((?<="){IN_QUOTES}|[^\s"]*+)')
+_FIELD = re.compile(rf' "?((?<=")[\w. ]{{1,100}}+|[\w.]{{1,100}}+)"?="?((?<="){IN_QUOTES}|[^\s"]*+)')
 _QUOTED_VALUES = (rf"={QUOTED}", rf": ?{QUOTED}")
 _STARTS_WITH_A_LETTER = re.compile(r"\w[^?*+{]")
 _ESCAPE = re.compile(r"\\(.)")

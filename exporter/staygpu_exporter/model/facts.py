@@ -60,6 +60,7 @@ class DiscoveryProblem(Fact):
     passing: bool = False  # the next start may not meet it
     vendor: Vendor | None = None
     weak: bool = False  # hosts whose real card is another one log this too, so any other problem outranks it
+    of_an_nvidia_card: bool = False  # a host with no such card never logs this
     detail: str = ""
 
 

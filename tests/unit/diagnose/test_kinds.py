@@ -27,6 +27,8 @@ NO_USABLE_GPU = "warning: no usable GPU found, --gpu-layers option will be ignor
 ONLY_CPU = "system_info: n_threads = 4 / 8 | CPU : SSE3 = 1"
 NO_DEVICE = "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected"
 NO_ROCM = NO_DEVICE.replace("CUDA", "ROCm")
+OOM_KILL = "A process of this unit has been killed by the OOM killer."
+OFFLOADED = "load_tensors: offloaded 19/81 layers to GPU"
 CPU_BACKEND = "load_backend: loaded CPU backend"
 ON_GPU, ON_CPU = (f"load_tensors: {device} model buffer size = 9 MiB" for device in ("CUDA0", "CPU"))
 IGPU = f'{R}"inference compute" library=Vulkan description="Intel(R) UHD Graphics" type=discrete'
@@ -165,6 +167,13 @@ def partial_load(free, context, cache, requested=-1):
             "CUDA0 buffer",
             "",
         ),
+        ([CARD, BEGIN, OFFLOADED, ON_CPU, "CUDA error: out of memory"], "vram_exhausted", "out of memory", ""),
+        ([NO_GPU.replace("id=cpu ", "id=0  ")], "no_gpu", "For AMD", ""),
+        (["ERROR code=500 msg=CUDA error: out of memory"], "vram_exhausted", "out of memory", ""),
+        (["llama_model_loader: - type f32: 3 tensors error loading model: bad"], "runner_crash", "model: bad", ""),
+        (["HIP error: operation not permitted"], "runner_crash", "not permitted", "restart"),
+        (["HIP error: no ROCm-capable device is detected"], "no_gpu", "/dev/kfd", "nvidia"),
+        (["HIP error: invalid device ordinal"], "no_gpu", "HIP_VISIBLE_DEVICES", "--device"),
         ([NO_USABLE_GPU, ONLY_CPU], "backend_missing", "This build has no GPU support", "Toolkit"),
         ([CPU_BACKEND, NO_USABLE_GPU, ONLY_CPU], "no_gpu", "--gpus all", ""),
         (["ggml_vulkan: No devices found.", NO_USABLE_GPU, ONLY_CPU, "main: model loaded"], "no_gpu", "--device", ""),
@@ -181,7 +190,7 @@ def partial_load(free, context, cache, requested=-1):
         ([f'{R}"Load failed" error="exit status 1: vk::Queue::submit: ErrorDeviceLost"'], "driver_fault", "Lost", ""),
         (["llama.cpp terminated unexpectedly: llama.cpp failed: 7 dyld"], "runner_crash", "terminated", ""),
         (
-            [BEGIN, ON_GPU, END, "A process of this unit has been killed by the OOM killer."],
+            [BEGIN, ON_GPU, END, f"ollama.service: {OOM_KILL}"],
             "host_memory_exhausted",
             "RAM",
             "",
@@ -262,7 +271,8 @@ def test_a_split_that_nothing_would_mend_is_no_fault(lines):
         ["load_tensors: offloaded 5/37 layers to GPU", "load_tensors: CUDA0 model buffer size = 511.43 MiB"],
         [CARD, '[GIN] 2026/02/10 - 08:30:00 | 500 | 1s | ::1 | POST     "/api/chat"'],
         ["Setting execution providers to ['CUDAExecutionProvider']"],
-        [CARD, BEGIN, "load_tensors: offloaded 19/81 layers to GPU", ON_CPU],
+        [CARD, BEGIN, OFFLOADED, ON_CPU],
+        [NO_GPU.partition(" id=")[0]],
         [f'{R}"server config" env="map[CUDA_VISIBLE_DEVICES:-1]"'],
         [f'{R}"dropping integrated GPU" description="NVIDIA L4"', IGPU, CARD],
     ],
@@ -279,6 +289,7 @@ def test_too_little_is_never_called_healthy_nor_someone_elses_log(lines):
         ([BEGIN, CPU_BACKEND, ON_CPU, END], "the card's libraries are missing"),
         (["main: loading model", ON_CPU, "main: model loaded"], "a build for the CPU"),
         ([NO_DEVICE, "llm_load_tensors: offloaded 29/29 layers to GPU", ON_CPU], "If it had, the GPU was lost"),
+        ([LISTENING, init_failure(500)], "ends during the search for GPUs, after trouble on line 2"),
         (["rocBLAS error: Could not initialize Tensile library"], "`rocminfo`"),
         (["No VA display found for device /dev/dri/renderD129."], "`ls -ln /dev/dri`"),
     ],
@@ -298,6 +309,8 @@ def test_a_symptom_of_several_causes_is_given_none_and_says_how_to_tell(lines, s
         [f'{R}"Dynamic LLM libraries" runners="[cpu cuda_v12]"', CARD.replace("CUDA", "cuda")],
         [f'{R}"Dynamic LLM libraries [cpu]"', APPLE],
         [NO_ROCM, CARD],
+        [f'{R}"Unable to load cudart library a.so: your nvidia driver is too old or missing"', IGPU],
+        [CARD, f"app-chrome.scope: {OOM_KILL}"],
     ],
 )
 def test_what_the_search_left_out_is_no_fault_beside_a_gpu_that_does_the_work(lines):
@@ -314,6 +327,11 @@ def test_what_the_search_left_out_is_no_fault_beside_a_gpu_that_does_the_work(li
 )
 def test_only_a_plain_restart_shows_that_the_server_started_too_early(second, cause):
     assert [found.examples[0].cause for found in judged(LISTENING, NO_GPU, second, CARD).faults] == [cause]
+
+
+def test_a_loss_counts_once_however_many_loads_it_explains():
+    run = LISTENING, CARD, "cuda driver library failed to get device context 800", *(BEGIN, ON_CPU, END) * 3
+    assert [(group.examples[0].cause, group.count) for group in judged(*run * 2).faults] == [("gpu_access_lost", 2)]
 
 
 def test_a_search_that_crashes_at_each_start_counts_once_for_each():

@@ -100,12 +100,15 @@ RULES: tuple[Rule, ...] = (
         lambda device, size: facts.AllocationFailed(device, int(size)),
         "ggml_gallocr_reserve_n: failed to allocate Metal buffer of size 1073741824",
     ),
-    *(
-        Line(text, lambda: facts.GpuError(Cause.HOST_MEMORY_EXHAUSTED), sample)
-        for text, sample in (  # of systemd, and of the kernel
-            ("killed by the OOM killer", "ollama.service: A process of this unit has been killed by the OOM killer."),
-            (r"Killed process \d{1,9} \(o?llama", "Out of memory: Killed process 812 (ollama) total-vm"),
-        )
+    Line(
+        r"llama[\w.@-]{0,40}: A process of this unit has been killed by the OOM killer",
+        lambda: facts.GpuError(Cause.HOST_MEMORY_EXHAUSTED),
+        "systemd[1]: ollama.service: A process of this unit has been killed by the OOM killer.",
+    ),
+    Line(
+        r"Killed process \d{1,9} \(o?llama",
+        lambda: facts.GpuError(Cause.HOST_MEMORY_EXHAUSTED),
+        "kernel: Out of memory: Killed process 812 (ollama) total-vm",
     ),
     Line(
         r"SIG(?:SEGV: segmentation violation|ABRT: abort|ILL: illegal instruction|BUS: bus error)",
@@ -147,7 +150,9 @@ RULES: tuple[Rule, ...] = (
 _LOADER = r"llama_model_loader: (?!- kv +\d+: +general\.name )"
 _MORE_METADATA = rf"(?>\n(?:{_LOADER}|print_info: |load: ){_MODEL_TEXT})*+"
 MODEL_METADATA = (
-    *(f"{start}{_MODEL_TEXT}{_MORE_METADATA}" for start in (_LOADER, r"- kv +\d+: ", "print_info: ")),
+    rf"llama_model_loader: loaded meta data [\w -]{{1,60}} from \S++ \(version GGUF V\d \(latest\)\){_MORE_METADATA}",
+    rf"- kv +\d+: {_MODEL_TEXT}{_MORE_METADATA}",
+    rf"print_info: {_MODEL_TEXT}{_MORE_METADATA}",
     rf"general\.\w+ += {_MODEL_TEXT}",
     rf"token += \d+ '{_MODEL_TEXT}",
 )

@@ -17,6 +17,7 @@ _VULKAN = {
     "FeatureNotPresent": Cause.UNSUPPORTED_GPU,
     "ExtensionNotPresent": Cause.UNSUPPORTED_GPU,
 }
+_WRONG_INDEX = "Correct the card's number in the program's settings or HIP_VISIBLE_DEVICES. `rocm-smi` lists the cards."
 _NO_KERNELS = (
     "rocBLAS could not load its kernels: it has none for this card, or its files are missing. Look for the card's "
     "target, which `rocminfo` shows, among the files in its `rocblas/library` directory."
@@ -28,8 +29,10 @@ _WRONG_KERNELS = (
 
 
 def rocm_error(text: str | None) -> facts.Fact:
-    """ROCm words its errors as CUDA does."""
-    return facts.GpuError(cuda.cause_of(cuda.code_of(text), had_cuda=False, otherwise=Cause.RUNNER_CRASH), "amd")
+    """ROCm words its errors as CUDA does, but "not permitted" is not known to mean a lost card there."""
+    cause = cuda.cause_of(cuda.code_of(text), had_cuda=False, otherwise=Cause.RUNNER_CRASH)
+    cure = _WRONG_INDEX if text == "invalid device ordinal" else ""
+    return facts.GpuError(Cause.RUNNER_CRASH if cause is Cause.GPU_ACCESS_LOST else cause, "amd", cure)
 
 
 def _rocblas_error(text: str) -> facts.Fact:

@@ -47,8 +47,10 @@ def _started(fields: Fields) -> facts.Fact:
 
 def _discovered(fields: Fields) -> facts.Fact:
     library = fields["library"].lower()
-    if library == "cpu":
+    if "cpu" in (library, fields["id"]):
         return facts.NothingDiscovered()
+    if not (library or fields["description"]):  # the record was cut short
+        return facts.Fact()
     name = plain(fields["description"] or fields["name"])
     integrated = bool(_INTEGRATED_NAME.search(name))  # Vulkan's own `type` is wrong on some laptops
     return facts.GpuDiscovered(library == "cuda", name, size_in(fields["total"]), plain(library, 20), integrated)
@@ -114,7 +116,9 @@ def _integrated_dropped(fields: Fields) -> facts.Fact:
     name = plain(fields["description"], 80)
     if name.startswith("NVIDIA"):
         detail = f"It took the {name} for an integrated GPU, and dropped it."
-        return facts.DiscoveryProblem(Cause.GPU_DISABLED, _MISTAKEN, vendor="nvidia", detail=detail)
+        return facts.DiscoveryProblem(
+            Cause.GPU_DISABLED, _MISTAKEN, vendor="nvidia", of_an_nvidia_card=True, detail=detail
+        )
     detail = f"It dropped the integrated GPU {name}".strip() + "."
     return facts.DiscoveryProblem(Cause.GPU_DISABLED, _INTEGRATED, detail=detail, weak=True)
 
@@ -173,7 +177,7 @@ RULES: tuple[Rule, ...] = (
     _problem("no nvidia devices detected", _of("nvidia", Cause.NO_GPU), "no nvidia devices detected by library"),
     _problem(
         "version mismatch between driver and cuda|NVIDIA driver too old",
-        _of("nvidia", Cause.DRIVER_MISMATCH),
+        facts.DiscoveryProblem(Cause.DRIVER_MISMATCH, vendor="nvidia", of_an_nvidia_card=True),
         "NVIDIA driver too old",
     ),
     _problem(
@@ -183,7 +187,7 @@ RULES: tuple[Rule, ...] = (
     ),
     _problem(
         r"(?:\[[\w-]{1,12}\] )?CUDA GPU is too old|.{0,40}compute capability not in compiled architectures",
-        _of("nvidia", Cause.UNSUPPORTED_GPU),
+        facts.DiscoveryProblem(Cause.UNSUPPORTED_GPU, vendor="nvidia", of_an_nvidia_card=True),
         "[0] CUDA GPU is too old. Compute Capability detected: 3.5",
     ),
     _problem(
