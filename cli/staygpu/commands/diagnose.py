@@ -3,6 +3,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from itertools import islice
 from typing import BinaryIO, cast
 
 import click
@@ -33,8 +34,19 @@ def command(file: str | None, container: str | None, as_json: bool) -> int:
         raise click.UsageError("Give a log: a file, - for standard input, or --container NAME.")
     texts = _container_log(container) if container else _file(file or "-")
     diagnosis = diagnose(_with_progress(texts) if sys.stderr.isatty() else texts)
-    click.echo(json.dumps(json_report(diagnosis), indent=2) if as_json else "\n".join(text_report(diagnosis)))
+    if as_json:
+        _echo_json(json_report(diagnosis))
+    else:
+        click.echo("\n".join(text_report(diagnosis)))
     return _EXIT[diagnosis.verdict]
+
+
+def _echo_json(report: object) -> None:
+    """In parts, since encoding it at once takes six times the memory of its text."""
+    pieces = json.JSONEncoder(indent=2).iterencode(report)
+    while text := "".join(islice(pieces, 1000)):
+        click.echo(text, nl=False)
+    click.echo()
 
 
 def _file(name: str) -> Iterator[str]:
