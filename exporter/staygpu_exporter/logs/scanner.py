@@ -29,6 +29,7 @@ _RECORDS = (
 _FIELD = re.compile(rf' "?((?<=")[\w. ]{{1,100}}+|[\w.]{{1,100}}+)"?="?((?<="){IN_QUOTES}|[^\s"]*+)')
 _QUOTED_VALUES = (rf"={QUOTED}", rf": ?{QUOTED}")
 _STARTS_WITH_A_LETTER = re.compile(r"\w[^?*+{]")
+_NOTHING = "(?!)"  # an empty pattern would match everything
 _ESCAPE = re.compile(r"\\(.)")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*+[A-Za-z]")
 _LONGEST_PREFIX, _LONGEST_LEAD = 160, 48
@@ -57,7 +58,7 @@ def _any_of(patterns: Sequence[str]) -> tuple[re.Pattern[str], dict[int | None, 
         # The empty group that ends each choice tells which one matched. A group in front would slow the search.
         branches[first].append(f"{pattern.removeprefix(first)}(?P<_{index}>)")
     choices = (f"{first}(?:{'|'.join(rests)})" if first else "|".join(rests) for first, rests in branches.items())
-    whole = re.compile("|".join(choices), re.ASCII)
+    whole = re.compile("|".join(choices) or _NOTHING, re.ASCII)
     indexes = {end: int(name[1:]) for name, end in whole.groupindex.items()}
     return whole, {end: (indexes[end], range(start + 1, end)) for start, end in pairwise([0, *indexes])}
 

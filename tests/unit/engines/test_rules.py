@@ -30,6 +30,16 @@ def test_each_sample_is_read_by_its_own_rule_and_means_what_it_says(engine, rule
         assert {name: getattr(entry.fact, name) for name in fields} == fields
 
 
+@pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
+def test_an_engine_reads_on_past_the_lines_of_every_other(engine):
+    others = "".join(f"{RECORD * isinstance(rule, Message)}{rule.sample}\n" for _, rule in RULES)
+    own = engine.rules[0].sample
+    *_, last = scanner(engine).scan(
+        f"{others}level=info msg=hello\n{RECORD * isinstance(engine.rules[0], Message)}{own}"
+    )
+    assert (last.engine, last.line) == (engine.name, others.count("\n") + 2)
+
+
 def test_each_line_rule_starts_with_a_literal():
     """The regex engine can skip ahead only if every choice does. Otherwise the scan takes twice as long."""
     patterns = [rule.pattern for _, rule in RULES if not isinstance(rule, Message)]
