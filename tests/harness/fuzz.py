@@ -33,7 +33,7 @@ _FILLERS = [
 ]
 # Each of these once took minutes or gigabytes.
 KNOWN = [(f"{RECORD}msg=a", " a=b"), ("", "- kv 1: "), ("`", "a"), (f'{RECORD}msg="', "\\a")]
-KNOWN += [(f'{RECORD}msg="inference compute"', " " * 16_000 + f'a=b\n{RECORD}msg="inference compute"')]
+KNOWN += [("", "ggml_"), (f'{RECORD}msg="inference compute"', " " * 16_000 + f'a=b\n{RECORD}msg="inference compute"')]
 
 
 def slow_lines(seed, count):

@@ -31,7 +31,7 @@ _MOST_SERVERS = 64
 _SPEAKER = re.compile(r"(?:^| )([A-Za-z][\w.-]*) +\| |\[pod/\S+\] ")  # as Compose and kubectl name one
 _SERVERS = tuple(engine for engine in ENGINES if engine.is_server)
 _OF_A_SERVER = re.compile(
-    r"source=\w+\.go:|\w\.go:\d+: [A-Z]{4}|llama_model_loader: |llm_load_|ggml_\w+: |print_info: |srv +\w+: "
+    r"source=\w+\.go:|\w\.go:\d+: [A-Z]{4}|llama_model_loader: |llm_load_|ggml_\w{1,80}+: |print_info: |srv +\w+: "
 )
 _FAILED_REQUEST = re.compile(r"\| 500 \|[^\n]{0,80}POST +\"/(?:api/(?:chat|gen|embed)|v1/)")
 _COLLECT = (

@@ -21,7 +21,7 @@ def test_memory_stays_within_a_few_times_the_line(start, piece):
     assert (peak < 10 * LENGTH, all(len(entry.text) <= 2400 for entry in entries)) == (True, True)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(len(KNOWN)))
 def test_no_line_hides_the_loss_that_follows_it(seed):
     for start, piece in [KNOWN[seed], *slow_lines(seed, 20)]:
         text = line_of(start, piece, LENGTH) + "\ncuda driver library failed to get device context 800\n"
