@@ -49,11 +49,9 @@ def error_fault(entry: LogEntry, *, had_cuda: bool) -> Fault:
     fact = entry.fact
     if isinstance(fact, facts.GpuError):
         return replace(fault_of(fact.cause, entry, fact.detail, fact.cure), doubt=fact.doubt)
-    if isinstance(fact, facts.ContextError) and fact.code == cuda.NOT_PERMITTED:
-        first = plain(entry.text.partition("time=")[0])
-        return Fault(
-            cause=Cause.GPU_ACCESS_LOST, remedy=Remedy.RESTART, evidence=first, line=entry.line, repeats=fact.repeats
-        )
+    if isinstance(fact, facts.ContextError) and fact.repeats:
+        first = entry._replace(text=entry.text.partition("time=")[0])
+        return replace(fault_of(Cause.GPU_ACCESS_LOST, first), repeats=fact.repeats)
     assert isinstance(fact, facts.ContextError | facts.CudaInitFailed | facts.CudaError)
     otherwise = Cause.RUNNER_CRASH if isinstance(fact, facts.CudaError) else Cause.DRIVER_FAULT
     cause = cuda.cause_of(fact.code, had_cuda=had_cuda, otherwise=otherwise)

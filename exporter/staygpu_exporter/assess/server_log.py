@@ -177,7 +177,7 @@ class ServerLog:
                 self.loading = self.loading or Loading(line=entry.line, latest=entry)
                 self._end_load(entry, failed=True)
             case facts.LoadFailed():
-                self._explain_the_crash(failure_fault(entry))
+                self._explain_the_crash(entry)
             case facts.LoadAbandoned():
                 self.loading, self._error_is_told = None, True
 
@@ -197,8 +197,8 @@ class ServerLog:
             run.had_gpu, run.had_cuda, self.loading = False, False, None
         if not (run.had_gpu or run.gpuless):
             run.gpuless = run.discovery_problem or run.loss or fault_of(Cause.NO_GPU, entry)
-            if not run.loads and (crash := run.faults.get(None)) and crash.cause is Cause.RUNNER_CRASH:
-                self._told.append(Revision(run.faults.pop(None), None))  # that runner was the search's
+            if not run.loads:
+                self._take_back_the_crash()  # that runner was the search's
             self._tell(run.gpuless)
 
     def _start_run(self, started: facts.ServerStarted) -> None:
@@ -337,12 +337,19 @@ class ServerLog:
         if not (self.run.gpuless and found.cause in CARD_UNUSABLE):  # with no driver at all, CUDA blames its version
             self._tell(found, latest.model if latest else None)
 
-    def _explain_the_crash(self, found: Fault) -> None:
+    def _explain_the_crash(self, failure: LogEntry) -> None:
         """Where a load's start is cut off, its runner's exit reads as a crash until the server says why it failed."""
-        crash = self.run.faults.get(None)
-        if crash and crash.cause is Cause.RUNNER_CRASH and found.cause not in (crash.cause, Cause.GPU_ACCESS_LOST):
-            self._told.append(Revision(self.run.faults.pop(None), None))
+        found = failure_fault(failure)
+        if found.cause not in (Cause.RUNNER_CRASH, Cause.GPU_ACCESS_LOST) and self._take_back_the_crash():
             self._tell(found)
+
+    def _take_back_the_crash(self) -> bool:
+        """Whether there was one that belonged to no model."""
+        crash = self.run.faults.get(None)
+        if not crash or crash.cause is not Cause.RUNNER_CRASH:
+            return False
+        self._told.append(Revision(self.run.faults.pop(None), None))
+        return True
 
     def _tell(self, found: Fault, model: str | None = None) -> None:
         if self.cpu_only and found.cause in CARD_UNUSABLE:

@@ -10,16 +10,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from staygpu_exporter.logs.lines import whole_lines
+from staygpu_exporter.logs.scanner import unescape
 
 _TEXT_KEYS = ("log", "MESSAGE", "message", "line", "textPayload", "body")
 _DOCKER_SPLITS_AT = 16_000  # 16 KiB, less a margin for characters of several bytes
 _CRI_LINE = re.compile(r"\S+ std(?:out|err) ([PF]) ")
 _CRI_STREAM = re.compile(r" std(?:out|err) [PF] ")
+_CRI_PART = re.compile(r"P (?<=std(?:out|err) P )")
 _LONGEST_PREAMBLE = 4096
 _JSON_START = re.compile(r'\{\s*"')
 _CUT_ENTRY = re.compile(rf'"(?:{"|".join(_TEXT_KEYS)}|msg)": ?"((?>[^"\\]++|\\.)*+)')  # its end was cut off in pasting
 _LONGEST_CUT_ENTRY = 2**14
-_ESCAPE = re.compile(r"\\(.)")
 _JSON = json.JSONDecoder(strict=False)
 _INLINE_CODE = re.compile(r"(?<!`)`[^`\n]{1,200}`(?!`)")
 _PROSE = re.compile(r"[^\W\d]{2} [^\W\d]")
@@ -52,8 +53,9 @@ class _Unwrapper:
         self._breaks_owed = 0
 
     def unwrap(self, block: str) -> str:
-        is_cri = _CRI_STREAM.search(block, 0, _LONGEST_PREAMBLE)  # such a file has it on every line
-        if not (self._breaks_owed or is_cri or ("{" in block and _JSON_START.search(block))):
+        # A CRI file shows itself at a block's start, which spares any other log the search for parts.
+        has_parts = _CRI_STREAM.search(block, 0, _LONGEST_PREAMBLE) and _CRI_PART.search(block)
+        if not (self._breaks_owed or has_parts or ("{" in block and _JSON_START.search(block))):
             return block
         *whole, rest = block.split("\n")
         return "".join(self._line(line, "\n") for line in whole) + self._line(rest, "")
@@ -79,10 +81,7 @@ def _out_of_json(line: str) -> tuple[str, bool]:
         except (ValueError, RecursionError):
             if not (member := _CUT_ENTRY.search(line, start.start(), start.start() + _LONGEST_CUT_ENTRY)):
                 break
-            entry, end = (
-                {"log": _ESCAPE.sub(lambda found: " " if found[1] in "nrt" else found[1], member[1])},
-                len(line),
-            )
+            entry, end = {"log": unescape(member[1])}, len(line)
         text = _text_of(entry)
         if text is None:
             break

@@ -174,7 +174,6 @@ class _Reader:
         logs = list(self._logs.values()) or [self._log]
         for log in logs:
             self._note(log.end(), log)
-            self._saw_gpu |= log.run.had_gpu
         collect = None if self._faults else self._what_is_missing()
         log = min(logs, key=lambda log: WORST_FIRST.index(_state(log)))
         state = State.UNKNOWN if collect else _state(log)

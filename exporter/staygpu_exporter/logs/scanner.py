@@ -37,7 +37,7 @@ _LONGEST_EVIDENCE = 2400
 _LONGEST_PART = 2**14  # of a record's message, and of its fields; a rule sees no more
 
 
-def _unescape(text: str) -> str:
+def unescape(text: str) -> str:
     return _ESCAPE.sub(lambda found: " " if found[1] in "nrt" else found[1], text) if "\\" in text else text
 
 
@@ -45,7 +45,7 @@ def _unescape(text: str) -> str:
 def _record_fact(fact_of: Callable[[Fields], Fact | None], message: str, rest: str) -> Fact | None:
     pairs = _FIELD.findall(rest)
     if "\\" in rest:
-        pairs = [(key, _unescape(value)) for key, value in pairs]
+        pairs = [(key, unescape(value)) for key, value in pairs]
     return fact_of(defaultdict(str, pairs, msg=message))
 
 
@@ -102,7 +102,7 @@ class Scanner:
                     yield found, engine, fact
             elif index < lines + len(_RECORDS) and not wrapped:
                 source, message, rest = found.group(*groups)
-                message = _unescape(message[:_LONGEST_PART].removeprefix('"').removesuffix('"'))
+                message = unescape(message[:_LONGEST_PART].removeprefix('"').removesuffix('"'))
                 if known := self._any_message.match(message):
                     engine, record_rule = self._messages[self._message_choices[known.lastindex][0]]
                     if fact := _record_fact(record_rule.fact, message, rest[:_LONGEST_PART]):

@@ -84,7 +84,7 @@ class RefreshFailed(Fact):
 @dataclass(frozen=True)
 class ContextError(Fact):
     code: int
-    repeats: int = 0  # on the lines that follow, one each
+    repeats: int = 0  # of error 800, on the lines that follow, one each
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def _working_buffer(fields: Fields) -> facts.Fact | None:
 
 
 def _backends_listed(fields: Fields) -> facts.Fact | None:
-    if fields["info"].startswith("CPU : LLAMAFILE = 1 | cgo"):  # the wording up to 0.5.13
+    if fields["info"].startswith("CPU : LLAMAFILE = 1 | cgo"):  # an older wording
         return facts.BackendLoaded(is_gpu=False, none_found=True)
     features = list(filter(_FEATURE.match, fields))
     is_gpu = any(not key.startswith("CPU") for key in features)
