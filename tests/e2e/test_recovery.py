@@ -143,18 +143,20 @@ def test_a_restart_that_brings_no_gpu_is_a_failure_and_is_not_repeated(lab, star
 
 
 def test_a_second_loss_before_the_first_cure_is_seen_costs_no_pinned_model(lab, start, socket_filter):
-    box, proxy, runs = lab.ollama(), socket_filter(), set()
+    box, proxy, revoking = lab.ollama(), socket_filter(), threading.Lock()
     box.load(keep_alive=-1)
     box.revoke()
+    revoked_runs = {box.started_at()}
 
-    def admits(_method, path):
-        if path.endswith("box/logs"):
-            runs.add(box.started_at())
-            if len(runs) == 2:
-                box.revoke()
+    def revoke_the_second_run_before_it_is_looked_at(_method, path):
+        if path.endswith(("box/logs", "box/exec")):
+            with revoking:  # only once: a repeat could land on the third run
+                if len(revoked_runs) == 1 and (started := box.started_at()) not in revoked_runs:
+                    box.revoke()
+                    revoked_runs.add(started)
         return True
 
-    proxy.admits = admits
+    proxy.admits = revoke_the_second_run_before_it_is_looked_at
     sidecar = start(*QUICK, "--at-risk-quiet", "0", "--restart-backoff", "0", variables=proxy.variables)
     sidecar.wait_for_cure()
     assert [attempt["outcome"] for attempt in sidecar.container()["attempts"]] == ["failure", "success"]
