@@ -70,7 +70,7 @@ def failure_fault(entry: LogEntry, complaint: LogEntry | None = None) -> Fault:
         return _host_memory_fault(entry, *sizes_in(error)[:2])
     if _OUT_OF_VRAM.search(error):
         return fault_of(Cause.VRAM_EXHAUSTED, entry)
-    if known := re.search(rf"(?:CUDA|ROCm) error: ({cuda.ANY_TEXT})", error):
+    if known := re.search(rf"CUDA error: ({cuda.ANY_TEXT})", error):
         return error_fault(entry._replace(fact=facts.CudaError(cuda.code_of(known[1]))), had_cuda=False)
     if inner := _error_within(error) or (complaint and _error_within(complaint.text.partition(": ")[2])):
         return error_fault(entry._replace(fact=inner), had_cuda=False)

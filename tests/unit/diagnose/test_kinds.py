@@ -172,6 +172,12 @@ def partial_load(free, context, cache, requested=-1):
         (["ERROR code=500 msg=CUDA error: out of memory"], "vram_exhausted", "out of memory", ""),
         (["llama_model_loader: - type f32: 3 tensors error loading model: bad"], "runner_crash", "model: bad", ""),
         (["HIP error: operation not permitted"], "runner_crash", "not permitted", "restart"),
+        (
+            [BEGIN, f'{R}"error loading llama server" error="terminated: ROCm error: operation not permitted"'],
+            "runner_crash",
+            "not permitted",
+            "restart",
+        ),
         (["HIP error: no ROCm-capable device is detected"], "no_gpu", "/dev/kfd", "nvidia"),
         (["HIP error: invalid device ordinal"], "no_gpu", "HIP_VISIBLE_DEVICES", "--device"),
         ([NO_USABLE_GPU, ONLY_CPU], "backend_missing", "This build has no GPU support", "Toolkit"),
