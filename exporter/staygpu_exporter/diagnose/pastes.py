@@ -17,7 +17,8 @@ _DOCKER_SPLITS_AT = 16_000  # 16 KiB, less a margin for characters of several by
 _CRI_LINE = re.compile(r"\S+ std(?:out|err) ([PF]) ")
 _CRI_STREAM = re.compile(r" std(?:out|err) [PF] ")
 _CRI_PART = re.compile(r"P (?<=std(?:out|err) P )")
-_LONGEST_PREAMBLE = 4096
+_LONGEST_PREAMBLE = 2**20  # characters of other text before a CRI file
+_BLOCK_START = 4096
 _JSON_START = re.compile(r'\{\s*"')
 _CUT_ENTRY = re.compile(rf'"(?:{"|".join(_TEXT_KEYS)}|msg)": ?"((?>[^"\\]++|\\.)*+)')  # its end was cut off in pasting
 _LONGEST_CUT_ENTRY = 2**14
@@ -50,11 +51,13 @@ class _Unwrapper:
     """Takes the text out of JSON, and joins the lines that a runtime stored in parts."""
 
     def __init__(self) -> None:
-        self._breaks_owed = 0
+        self._breaks_owed = self._characters_read = 0
 
     def unwrap(self, block: str) -> str:
-        # A CRI file shows itself at a block's start, which spares any other log the search for parts.
-        has_parts = _CRI_STREAM.search(block, 0, _LONGEST_PREAMBLE) and _CRI_PART.search(block)
+        # Past any preamble a CRI file shows itself at a block's start, which spares other logs the search for parts.
+        may_be_cri = self._characters_read < _LONGEST_PREAMBLE or _CRI_STREAM.search(block, 0, _BLOCK_START)
+        has_parts = may_be_cri and _CRI_PART.search(block)
+        self._characters_read += len(block)
         if not (self._breaks_owed or has_parts or ("{" in block and _JSON_START.search(block))):
             return block
         *whole, rest = block.split("\n")

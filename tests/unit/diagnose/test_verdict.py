@@ -37,6 +37,7 @@ FORMS = {
     "journalctl -o json": each_line(lambda line: json.dumps({"_PID": "1", "MESSAGE": line})),
     "CRI": each_line(lambda line: f"{STAMP} stderr F {line}"),
     "CRI in parts": each_line(lambda line: f"{STAMP} stderr P {line[:30]}\n{STAMP} stderr F {line[30:]}"),
+    "CRI in parts after a long question": lambda text: b"Why is it slow?\n" * 5000 + FORMS["CRI in parts"](text),
     "a Markdown quote": lambda text: b"My log:\n```\n" + each_line(lambda line: f"> {line}")(text) + b"```\nThanks",
     "a web page": lambda text: html.escape(text).encode(),
     "breaks turned to spaces": each_line(str, " "),
