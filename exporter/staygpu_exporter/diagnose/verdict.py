@@ -123,9 +123,7 @@ class _Reader:
         self._saw_access = self._saw_more = self._saw_gpu = self._saw_a_failure = False
 
     def read(self, block: str) -> None:
-        # Once a server is known, the rules for other programs would only slow the scan.
-        is_known = self._log.engine not in (None, GENERIC.name) and not self._logs
-        for entry in (scanner(*_SERVERS) if is_known else scanner()).scan(block, self._line):
+        for entry in self._entries(block):
             fact, prefix = entry.fact, entry.prefix
             if isinstance(fact, facts.AccessLines):
                 self._saw_access = True
@@ -142,8 +140,12 @@ class _Reader:
                 self._note(told, self._log)
             self._saw_gpu |= self._log.run.had_gpu
         self._saw_more = self._saw_more or bool(_OF_A_SERVER.search(block))
-        self._line += block.count("\n")
         self._is_empty = self._is_empty and block.isspace()
+
+    def _entries(self, block: str) -> Iterator[LogEntry]:
+        # Once a server is known, the rules for other programs would only slow the scan.
+        is_known = self._log.engine not in (None, GENERIC.name) and not self._logs
+        self._line = yield from (scanner(*_SERVERS) if is_known else scanner()).scan(block, self._line)
 
     def _turn_to_the_speaker(self, entry: LogEntry) -> None:
         """A name counts as a server's only once a server has started under it."""

@@ -6,7 +6,7 @@ scan consumes each record whole, its quoted values included, so an error quoted 
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 
@@ -75,14 +75,15 @@ class Scanner:
         self._any_record, self._record_choices = _any_of(patterns)
         self._any_message, self._message_choices = _any_of([f"(?:{rule.pattern})" for _, rule in self._messages])
 
-    def scan(self, text: str, first_line: int = 1) -> Iterator[LogEntry]:
+    def scan(self, text: str, first_line: int = 1) -> Generator[LogEntry, None, int]:
+        """Returns the number of the line that comes next."""
         if "\x1b" in text:
             text = _COLOUR.sub("", text)
         if "\r" in text:
             text = text.replace("\r\n", "\n")
         line, line_start, counted_to = first_line, 0, 0
         for found, engine, fact in self._facts(text):
-            start = found.start()
+            start, end = found.span()
             if breaks := text.count("\n", counted_to, start):
                 line, line_start = line + breaks, text.rfind("\n", counted_to, start) + 1
             counted_to = start
@@ -90,7 +91,9 @@ class Scanner:
                 prefix = lead = text[line_start:start]
             else:
                 prefix, lead = text[line_start : line_start + _LONGEST_PREFIX], text[start - _LONGEST_LEAD : start]
-            yield LogEntry(fact, engine, line, found[0][:_LONGEST_EVIDENCE], prefix, lead)
+            evidence = text[start : end if end - start < _LONGEST_EVIDENCE else start + _LONGEST_EVIDENCE]
+            yield LogEntry(fact, engine, line, evidence, prefix, lead)
+        return line + text.count("\n", counted_to)
 
     def _facts(self, text: str, *, wrapped: bool = False) -> Iterator[tuple[re.Match[str], str | None, Fact]]:
         lines = len(self._lines)

@@ -17,7 +17,8 @@ def model_key(path: str) -> str:
 
 def option(command: str, *names: str) -> str | None:
     """The last value of an option. Commands are logged unquoted, so a value runs to the next option."""
-    values = re.findall(rf"\s(?:{'|'.join(names)})[ =](.{{1,500}}?)(?= --?[a-z]|$)", f" {command}")
+    after_the_dash = "|".join(name.removeprefix("-") for name in names)  # a fixed first character speeds the search
+    values = re.findall(rf"-(?<!\S-)(?:{after_the_dash})[ =](.{{1,500}}?)(?= --?[a-z]|$)", command)
     return values[-1] if values else None
 
 

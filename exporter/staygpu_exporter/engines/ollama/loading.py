@@ -14,7 +14,7 @@ _NO_CONTEXT = r"failed to get (?:primary )?device context (\d{1,4})"
 _FEATURE = re.compile(r"\w+\.\d\.")  # as in CUDA.0.ARCHS
 _DENIED = "cuda driver library failed to get device context 800"
 _LOOKUP_FAILED = r'time=\S{1,40}+ level=WARN source=\S{1,40}+ msg="error looking up nvidia GPU memory"'
-_NEXT_LINE = r"\n(?:\d[^ \n]*+ )?"  # with or without the runtime's time
+_NEXT_LINE = r"\n(?:\d[^ \n]*+ |)"  # with or without the runtime's time; an empty choice is quicker than `?`
 # The first alternative is a fast path, for a line too short to have a second record glued to it.
 _ACCESS = rf'(?:.{{0,120}}+(?<=")(?=\n)|[^\n"]{{0,200}}(?:{QUOTED})?)'
 
