@@ -100,6 +100,16 @@ def test_cutting_off_the_start_never_invents_a_loss(name):
     assert not any(read("".join(lines[cut:]).encode())[0].restart_helps for cut in range(len(lines)))
 
 
+@pytest.mark.parametrize("size", [1, 700])
+def test_line_numbers_hold_across_the_pieces_of_a_long_log(size):
+    idle_lines = 20_000
+    pieces = (LOST[start : start + size] for start in range(0, len(LOST), size))
+    diagnosis = diagnose(chain(repeat("nothing of note\n", idle_lines), pieces))
+    before_the_loss = LOST[: LOST.index("device context 800")].count("\n")
+    assert diagnosis.faults[0].examples[0].line == idle_lines + before_the_loss + 1
+    assert [load.line - idle_lines for load in diagnosis.loads] == [load.line for load in read(LOST.encode())[1]]
+
+
 def test_a_loss_is_found_when_the_start_is_cut_off_in_mid_line():
     diagnosis, loads = read(LOST[LOST.index("device context 800") :].encode())
     assert (diagnosis.restart_helps, diagnosis.version, loads[0].placement) == (True, None, "cpu")
