@@ -7,7 +7,7 @@ from staygpu_exporter.model.facts import LogEntry, RunnerArguments
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 
-_MOST_DEVICES = 64  # a log can name any number of them
+MOST_DEVICES = 64  # a log can name any number of them
 _OF_ONE_MODEL = (facts.Offloaded, facts.Weights, facts.WorkingBuffer, facts.ContextSet)
 
 
@@ -62,7 +62,7 @@ class Plan:
         self.layers, self.context = planned.layers or self.layers, planned.context or self.context
         self.overhead = planned.overhead or self.overhead
         self.estimate = planned if planned.required else self.estimate
-        self.free = planned.free if planned.required else (*self.free, *planned.free)[-_MOST_DEVICES:]
+        self.free = planned.free if planned.required else (*self.free, *planned.free)[-MOST_DEVICES:]
         if planned.gpu_layers is not None:
             self.gpu_layers, self.entry = planned.gpu_layers, entry
 
@@ -131,18 +131,18 @@ class Loading:
             case facts.RunnerHasNoGpu():
                 self.no_gpu = self.no_gpu or entry
                 self.searched_for_devices |= bool(fact.vendor) or not fact.is_final
-            case facts.RunnerCard() if is_gpu(fact.device) and len(self.cards) < _MOST_DEVICES:
+            case facts.RunnerCard() if is_gpu(fact.device) and len(self.cards) < MOST_DEVICES:
                 known = self.cards.get(fact.device, fact)
                 self.cards[fact.device], self.no_gpu = replace(fact, total=fact.total or known.total), None
                 self.cuda_ready |= fact.device.startswith("CUDA")
             case facts.Offloaded():
                 # Trial passes come first, and each pass prints this line ahead of its buffers.
                 self.offloaded, self.offloaded_entry, self.loader_weights = fact, entry, {}
-            case facts.Weights() if len(self.loader_weights) + len(self.summary_weights) < _MOST_DEVICES:
+            case facts.Weights() if len(self.loader_weights) + len(self.summary_weights) < MOST_DEVICES:
                 (self.loader_weights if fact.from_loader else self.summary_weights)[fact.device] = fact.size
             case facts.SummaryIsEstimate():
                 self.summary_is_estimate = True
-            case facts.WorkingBuffer() if len(self.working_buffers) < _MOST_DEVICES:
+            case facts.WorkingBuffer() if len(self.working_buffers) < MOST_DEVICES:
                 self.working_buffers[fact.device, fact.kind] = fact.size
             case facts.Complaint():
                 self.complaint = self.complaint or entry

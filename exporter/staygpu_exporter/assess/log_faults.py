@@ -21,9 +21,7 @@ _OUT_OF_VRAM = re.compile(
     r"out of memory|cudaMalloc failed|ErrorOutOfDeviceMemory|not enough GPU memory"
     r"|to allocate (?:CUDA|ROCm|Vulkan|SYCL|Metal|buffer, size =)"
 )
-_NOT_INSTALLED = re.compile(
-    r"cannot open shared object|binary not found|0xc0000135"
-)  # the last is Windows' code for it
+_NOT_INSTALLED = re.compile(r"cannot open shared object|binary not found|0xc0000135")  # the last is Windows' code
 _OUT_OF_RAM = re.compile(r"requires more system memory|unable to allocate CPU")
 
 

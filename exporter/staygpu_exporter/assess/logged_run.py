@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from staygpu_exporter.assess.load import Load, Loading
+from staygpu_exporter.assess.load import MOST_DEVICES, Load, Loading
 from staygpu_exporter.assess.log_faults import fault_of
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
@@ -10,7 +10,6 @@ from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.setup import Vendor
 
 GUEST_ENGINE = "llama-server"  # the others run it as a child, and pass on its lines
-_MOST_CARDS = 64  # a log can name any number of them
 
 
 @dataclass(kw_only=True)
@@ -43,7 +42,7 @@ class LoggedRun:
     def note_gpu(self, gpu: facts.GpuDiscovered) -> None:
         self.discovered_gpu, self.had_gpu, self.had_cuda = True, True, self.had_cuda or gpu.cuda
         self.discovered_a_card |= not gpu.integrated
-        if gpu.total and len(self.card_sizes) < _MOST_CARDS:
+        if gpu.total and len(self.card_sizes) < MOST_DEVICES:
             self.cards_size += gpu.total
             self.card_sizes[gpu.name] = gpu.total
 

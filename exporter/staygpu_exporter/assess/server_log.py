@@ -88,6 +88,7 @@ class ServerLog:
     def end(self) -> list[Told]:
         """At the end of a log, judge what was left open."""
         loading = self.loading
+        self.left_a_load_open = bool(loading and (loading.is_cut_among_its_weights or not loading.weights))
         if loading and loading.is_cut_among_its_weights:
             self.loading = None
         elif loading and loading.is_only_planned and (spill := misfit(loading, self.run.cards_size)):
@@ -95,7 +96,6 @@ class ServerLog:
         if (stray := self._stray_complaint) and not (self.run.loads or self._error_is_told):
             self._tell(failure_fault(stray._replace(fact=facts.LoadFailed(stray.text)), stray))
         self.run.doubt_an_unfinished_search()
-        self.left_a_load_open = bool(loading and not (self.loading and loading.weights))
         self._end_run()
         return self._take()
 

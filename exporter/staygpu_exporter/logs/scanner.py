@@ -91,7 +91,7 @@ class Scanner:
                 prefix = lead = text[line_start:start]
             else:
                 prefix, lead = text[line_start : line_start + _LONGEST_PREFIX], text[start - _LONGEST_LEAD : start]
-            evidence = text[start : end if end - start < _LONGEST_EVIDENCE else start + _LONGEST_EVIDENCE]
+            evidence = text[start : min(end, start + _LONGEST_EVIDENCE)]
             yield LogEntry(fact, engine, line, evidence, prefix, lead)
         return line + text.count("\n", counted_to)
 

@@ -57,6 +57,11 @@ _GGML = {
     "buffer of size 42949672960": means(facts.HostMemoryShort, required=40 * GIB),
     "cannot meet free memory": means(facts.DidNotFit),
     "general.name": means(facts.ModelTitle, title="tiny"),
+    "allocate Metal buffer": means(facts.AllocationFailed, device="Metal", size=GIB),
+    "the OOM killer": error("host_memory_exhausted", None),
+    "Killed process": error("host_memory_exhausted", None),
+    "for command submission": error("vram_exhausted", "amd"),
+    "COMGR": problem("backend_missing", vendor="amd"),
 }
 
 _OLLAMA = {
@@ -94,19 +99,8 @@ _OLLAMA = {
     "device context 800": means(facts.ContextError, code=800),
     "device context 801": means(facts.ContextError, code=801),
     "Dynamic LLM libraries": means(facts.OnlyCpuRunners),
-    "MPS backend": error("vram_exhausted", "apple"),
-    "XPU out of memory": error("vram_exhausted", "intel"),
-    "fallen off the bus": error("driver_fault"),
-    "allocate Metal buffer": means(facts.AllocationFailed, device="Metal", size=GIB),
-    "the OOM killer": error("host_memory_exhausted", None),
-    "Killed process": error("host_memory_exhausted", None),
     "exit status 127": means(facts.LoadFailed, error='llama-server process has terminated: exit status 127"}'),
     "binary not found": means(facts.LoadFailed, error="llama-server binary not found"),
-    "system_info: n_threads": means(facts.OnlyCpuListed),
-    "for command submission": error("vram_exhausted", "amd"),
-    "HIP error": error("unsupported_gpu", "amd"),
-    "LoadLibrary failed": error("backend_missing"),
-    "COMGR": problem("backend_missing", vendor="amd"),
     "unable to refresh": means(facts.RefreshFailed),
     'msg="starting runner"': means(facts.LoadBegan, arguments=RunnerArguments("sha256-5e5e5e5e5e5e")),
     "starting mlx runner": means(facts.LoadBegan, arguments=RunnerArguments("gemma4:mlx")),
@@ -150,6 +144,7 @@ _LLAMA_SERVER = {
     "processing task": means(facts.RequestSeen, ended=False),
     "12 tokens": means(facts.Timing, of_the_prompt=True, tokens=12, seconds=0.0085),
     "300 tokens": means(facts.Timing, of_the_prompt=False, tokens=300, seconds=0.75),
+    "system_info: n_threads": means(facts.OnlyCpuListed),
 }
 
 _MODEL_RUNNER = {
@@ -206,6 +201,11 @@ _GENERIC = {
     "select device driver": error(Cause.NO_GPU),
     "NVML: Unknown Error": error(Cause.GPU_ACCESS_LOST),
     "library version mismatch": error(Cause.DRIVER_MISMATCH),
+    "MPS backend": error("vram_exhausted", "apple"),
+    "XPU out of memory": error("vram_exhausted", "intel"),
+    "fallen off the bus": error("driver_fault"),
+    "HIP error": error("unsupported_gpu", "amd"),
+    "LoadLibrary failed": error("backend_missing"),
 }
 
 MEANINGS = _GENERIC | _GGML | _OLLAMA | _LLAMA_SERVER | _MODEL_RUNNER
