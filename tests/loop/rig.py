@@ -24,7 +24,7 @@ class Rig:
         machine, settings = self.machine, dict(self.settings)
         pace = {name: settings.pop(name) for name in ("probe_interval", "preflight") if name in settings}
         self.pending = []
-        jobs = Jobs(lambda key, job: self.pending.append((key[0], job)), room=0)
+        jobs = Jobs(lambda key, job: self.pending.append((key, machine.clock.uptime, job)), room=0)
         world = Backends(
             runtime=machine,
             restarter=machine,
@@ -38,24 +38,26 @@ class Rig:
         self.step()
 
     def step(self):
-        pause = self.loop.ask()
-        ready = [job for kind, job in self.pending if kind not in self.hanging]
-        self.pending = [(kind, job) for kind, job in self.pending if kind in self.hanging]
-        for job in ready:
-            job()
-        self.machine.clock.sleep(_IDLE_TICK if ready else max(pause, _IDLE_TICK))
+        pause, clock = self.loop.ask(), self.machine.clock
+        started, self.pending = self.pending, []
+        for key, since, job in started:
+            if key[0] in self.hanging or self.machine.blocks(key, clock.uptime - since):
+                self.pending.append((key, since, job))
+            else:
+                job()
+        clock.sleep(_IDLE_TICK if len(self.pending) < len(started) else max(pause, _IDLE_TICK))
         self.snapshot, self.report = self.loop.step()
 
     def run(self, seconds):
-        end = self.machine.clock.monotonic() + seconds
-        while self.machine.clock.monotonic() < end:
+        end = self.machine.clock.uptime + seconds
+        while self.machine.clock.uptime < end:
             self.step()
         return self
 
     def until(self, condition, within=600):
-        end = self.machine.clock.monotonic() + within
+        end = self.machine.clock.uptime + within
         while not condition():
-            assert self.machine.clock.monotonic() < end, json.dumps(self.status(), indent=1)
+            assert self.machine.clock.uptime < end, json.dumps(self.status(), indent=1)
             self.step()
 
     def status(self):

@@ -4,7 +4,7 @@ import pytest
 
 from staygpu_exporter.text import GIB
 from staygpu_watchdog.policy.decision import Preflight
-from tests.loop.machine import CARD, NO_CARD, NO_CONTEXT, RECORD, Loaded, blob_of
+from tests.loop.ollama import CARD, NO_CARD, NO_CONTEXT, RECORD, Loaded, blob_of
 
 BACK = Loaded(vram=4 * GIB, claimed=4 * GIB, context=1536, pinned=True)
 NO_CARD_EITHER = Preflight(False, "a trial of the same server finds no card either")

@@ -8,7 +8,7 @@ from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.text import GIB
 from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError
 from staygpu_watchdog.store.pause import Pause, write_pause
-from tests.loop.machine import NO_CARD, NO_CONTEXT, Loaded
+from tests.loop.ollama import NO_CARD, NO_CONTEXT, Loaded
 
 BACK = Loaded(vram=4 * GIB, claimed=4 * GIB, context=1536, pinned=True)
 

@@ -16,7 +16,7 @@ from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import ContainerUpdated, HostReading
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.store.pause import Pause, write_pause
-from tests.loop.machine import CARD, HOOK, RECORD, blob_of
+from tests.loop.ollama import CARD, HOOK, RECORD, blob_of
 
 
 @pytest.mark.parametrize("jump", [-86400, 0, 86400])
@@ -49,10 +49,10 @@ def test_preflights_leave_at_most_one_hung_nvml_child(machine, watch, monkeypatc
 def lose_it_after_each_start(rig, box, seconds):
     """Gives the times of the restarts."""
     clock, starts = rig.machine.clock, {}
-    end = clock.monotonic() + seconds
-    while clock.monotonic() < end:
-        started = starts.setdefault(box.starts, clock.monotonic())
-        if not box.lost and clock.monotonic() > started + 8:
+    end = clock.uptime + seconds
+    while clock.uptime < end:
+        started = starts.setdefault(box.starts, clock.uptime)
+        if not box.lost and clock.uptime > started + 8:
             box.lost = True
             rig.machine.events.append(ContainerUpdated("box"))
         rig.step()

@@ -7,10 +7,8 @@ from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import HostReading
 from staygpu_exporter.text import GIB
-from tests.loop.machine import CARD, NO_CARD, NO_CONTEXT, RECORD, Loaded
+from tests.loop.ollama import NO_CARD, NO_CONTEXT, RECORD, ROCM, Loaded
 
-ROCM = {"image": "ollama/ollama:rocm", "host_config": {"Devices": [{"PathOnHost": "/dev/kfd"}]}}
-ROCM_CARD = CARD.replace("cuda", "rocm")
 TIMED_OUT = f'{RECORD}"llama-server GPU discovery watchdog timed out"'
 
 
@@ -24,10 +22,10 @@ def test_a_fallback_is_cured_by_one_restart_and_the_model_comes_back_as_it_was(m
 
 def test_the_loop_rests_only_while_all_is_well_and_no_probe_is_late_for_it(machine, watch):
     def pauses(seconds):
-        end = machine.clock.monotonic() + seconds
-        while (before := machine.clock.monotonic()) < end:
+        end = machine.clock.uptime + seconds
+        while (before := machine.clock.uptime) < end:
             rig.step()
-            yield machine.clock.monotonic() - before
+            yield machine.clock.uptime - before
 
     box, rig = machine.add(), watch(mode="observe")
     probes, rig.hanging = box.probes, {"events", "log"}  # as real streams do
@@ -112,8 +110,8 @@ def test_the_status_and_the_metric_count_the_same_incidents(machine, watch, upse
 
 
 def test_a_model_on_an_amd_card_is_on_the_gpu_and_one_that_falls_is_a_fault(machine, watch):
-    box, rig = machine.add(**ROCM, discovery=(ROCM_CARD,)), watch()
-    box.load(device="ROCm0")
+    box, rig = machine.add(**ROCM), watch()
+    box.load()
     assert rig.run(30).container()["summary"] == "Has its GPU."
     box.load(device="CPU")
     seen = rig.run(30).container()

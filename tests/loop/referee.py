@@ -1,0 +1,162 @@
+"""Holds what staygpu shows and does against what the machine knows. Each assertion starts with its invariant's number.
+
+1. It is never `ok` for more than a polling period while a model is off the GPU against its owner's wish, or while an
+   idle container has lost its GPU.
+2. It applies no remedy to a healthy server, and none that takes something away. It blames nobody wrongly.
+3. It never says `guarded` while the nodes do not open.
+4. No wait is longer than its flag. Once the troubles stop, it is `ok` within a bounded time, or the owner is told.
+5. Counts, slow time and incidents are the machine's own. Where a source has failed, they are at most that.
+"""
+
+import re
+
+from staygpu.web.page import render_page
+from staygpu_exporter.text import GIB
+from tests.loop.histories import SOURCE_FAILURES
+from tests.loop.ollama import EMBEDDER
+
+PERIOD = 20  # the probe's interval, and NVML's
+SLOWEST_PERIOD = 90  # the API's while it is idle, and the time to notice that a source has failed
+_LONGEST_WAIT = 600  # --at-risk-quiet
+_ROOM_FOR_A_MODEL = 4.5 * GIB
+
+
+class Referee:
+    def __init__(self, host, machine, box):
+        self.host, self.machine, self.box, self.clock = host, machine, box, machine.clock
+        machine.note_remedy = self._judge_remedy
+        self.events, self.misdeeds = set(), []
+        self.pins = {}  # the owner's: each model's context
+        self.slow_requests = self.slow_seconds = self.losses = 0
+        self.slow_runners, self._loss_in_run = set(), None
+        self._noted_at = self._right_at = self._lost_at = self.clock.uptime
+        self._was_slow, self._slow_at = False, {}
+
+    @property
+    def sees_everything(self):
+        host = self.host
+        return host.shell and host.pid_host and host.log_driver and not (host.amd or self.events & SOURCE_FAILURES)
+
+    def note_event(self, event):
+        self.events.add(event)
+
+    def note_wish(self, name, model):
+        self.pins.pop(name, None)
+        if model and model.pinned:
+            self.pins[name] = model.context
+
+    def note_new_run(self):
+        self.pins.clear()
+
+    def note_requests(self, name, times):
+        """An access line names no model, so a request counts only if each that could have answered is on the CPU."""
+        models = self.box.models
+        able = [model for other, model in models.items() if name == EMBEDDER or other != EMBEDDER]
+        if models[name].is_slow and not models[name].vram:
+            self.slow_requests += times
+            self.provable_requests += times * all(each.is_slow and not each.vram for each in able)
+
+    provable_requests = 0
+
+    def note_truth(self, *, watched=True):
+        now, box = self.clock.uptime, self.box
+        slow = {name: model for name, model in box.models.items() if model.is_slow}
+        self.slow_seconds += (now - self._noted_at) * self._was_slow
+        self._noted_at, self._was_slow = now, bool(slow)
+        self.slow_runners |= {model.pid for model in slow.values()}
+        self._slow_at |= dict.fromkeys(slow, now)
+        is_hit = box.lost or any(model.fell_in_a_loss for model in box.models.values())
+        self.losses += is_hit and self._loss_in_run != box.starts
+        self._loss_in_run = box.starts if is_hit else None
+        self._lost_at = now if box.lost else self._lost_at
+        if not watched:
+            self._right_at = now
+
+    def _judge_remedy(self, kind, box, name=None):
+        """This runs inside one of the sidecar's jobs, which would swallow a failed assertion."""
+        now, model = self.clock.uptime, box.models.get(name)
+        fallen = [each for each in box.models.values() if each.fell_in_a_loss]
+        if self.host.observe:
+            self.misdeeds.append(f"a {kind} in observe mode")
+        elif kind == "restart" and not (fallen or now - self._lost_at < PERIOD):
+            self.misdeeds.append("a restart of a server that has its GPU")
+        elif kind == "restart" and box.busy and not self.losses_slowed_something():
+            self.misdeeds.append("a restart that cut a request, though nothing was slow")
+        elif kind == "unload" and model and not model.is_slow and now - self._slow_at.get(name, 0) > PERIOD:
+            self.misdeeds.append(f"an unload of {name}, which is where its owner wants it")
+        elif kind == "unload" and model and not model.fell_in_a_loss and box.free() + model.vram < _ROOM_FOR_A_MODEL:
+            self.misdeeds.append(f"an unload of {name}, for which its card has no room")
+        if kind == "restart":
+            box.busy = False
+
+    def losses_slowed_something(self):
+        return bool(self.slow_runners)
+
+    def check(self, rig):
+        now, box = self.clock.uptime, self.box
+        assert not self.misdeeds, f"2: {self.misdeeds[0]}"
+        seen = next(iter(rig.snapshot.assessments), None)
+        is_wrong = self._was_slow or (box.lost and not any(model.vram for model in box.models.values()))
+        if not (seen and seen.state == "ok" and is_wrong):
+            self._right_at = now
+        period = PERIOD if self.sees_everything else SLOWEST_PERIOD
+        assert now - self._right_at <= period, (
+            f"1: ok for {now - self._right_at:.0f} s beside {box.models}, lost={box.lost}"
+        )
+        if seen is None:
+            return
+        assert not any("stranger" in fault.summary for fault in seen.faults), "2: a holder of another card is blamed"
+        guarding, decision = rig.report.guards.get("box"), rig.report.decisions["box"]
+        is_current = seen.container.run.started == box.started
+        assert not (guarding and guarding.holds and box.lost and is_current), "3: guarded while the nodes do not open"
+        if decision.until and decision.held == "busy":
+            left = decision.until - rig.snapshot.at
+            assert left <= _LONGEST_WAIT + 1, f"4: a wait of {left:.0f} s: {decision.why}"
+
+    def why_unsettled(self, rig):
+        shown, box = rig.container(), self.box
+        if shown["state"] == "ok":
+            return None
+        is_well = not (box.lost or self._was_slow)
+        if self.sees_everything and not self.host.observe:
+            return f"it sees everything, may act, and is still {shown['state']}: {shown['summary']}"
+        if shown["state"] == "unknown":
+            if is_well and self.host.shell and not box.models:
+                return f"an idle and healthy server is unknown: {shown['summary']}"
+            return None
+        if is_well and self.host.shell and "forge_a_load" not in self.events:
+            return f"a healthy server is still {shown['state']}: {shown['summary']}"
+        can_prove_it = self.host.shell and self.host.pid_host and self.host.claims_its_plan and not self.host.observe
+        if can_prove_it and (box.lost or any(model.fell_in_a_loss for model in box.models.values())):
+            return f"a loss is not cured: {shown['watchdog']['why']}"
+        titles = [message.title for _, message in self.machine.messages]
+        is_capped = any("held back" in message.body for _, message in self.machine.messages)
+        return None if is_capped or (titles and "needs" in titles[-1]) else f"it is {shown['state']}, and told {titles}"
+
+    def check_figures(self, rig):
+        status, box = rig.status(), self.box
+        lost_pins = {
+            name
+            for name, context in self.pins.items()
+            if not (name in box.models and box.models[name].pinned and box.models[name].context == context)
+        }
+        was_warned = any("had pinned" in message.body for _, message in self.machine.messages)
+        assert not lost_pins or (was_warned and not self.sees_everything), f"2: a remedy took the pin of {lost_pins}"
+        if "forge_a_load" in self.events:
+            return
+        counted = rig.value("requests_on_cpu_total")
+        told = sum(incident["requests_on_cpu"] for incident in status["incidents"])
+        assert told <= counted <= self.slow_requests, f"5: {told} and {counted} of {self.slow_requests} slow requests"
+        shown, period = _slow_seconds_on_the_page(status), PERIOD if self.sees_everything else SLOWEST_PERIOD
+        slack = period * len(self.slow_runners)
+        assert shown <= self.slow_seconds + slack, f"5: slow for {shown} s of {self.slow_seconds:.0f}"
+        losses = sum(incident["cause"] == "gpu_access_lost" for incident in status["incidents"])
+        assert losses <= self.losses, f"5: {losses} incidents for {self.losses} losses"
+        if self.sees_everything:
+            assert shown >= self.slow_seconds - slack, f"5: slow for only {shown} s of {self.slow_seconds:.0f}"
+            assert told == counted >= self.provable_requests, f"5: {told} and {counted} of {self.provable_requests}"
+
+
+def _slow_seconds_on_the_page(status):
+    told = re.search(r"slow for (?:(\d+)h)?(?:(\d+)m)?(?:(\d+)s)?", render_page(status))
+    return sum(int(part or 0) * unit for part, unit in zip(told.groups(), (3600, 60, 1), strict=True)) if told else 0

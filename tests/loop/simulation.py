@@ -1,0 +1,168 @@
+"""Plays a history on a Machine beside the real loop, and hands each moment to the referee.
+
+A step of a history is a wait in seconds, the name of a method below, and its arguments.
+"""
+
+from functools import partial
+
+from staygpu_exporter.text import GIB
+from tests.loop.machine import Machine
+from tests.loop.ollama import FIRST_CARD_ONLY, NO_CONTEXT, NO_DEVICE, RECORD, ROCM, blob_of
+from tests.loop.referee import Referee
+from tests.loop.rig import Rig
+
+HOUR = 3600
+_LOAD_TAKES = 4
+_SETTLES_WITHIN = 2 * HOUR  # a spent budget takes one of them
+
+
+class Simulation:
+    def __init__(self, host, directory):
+        self.host, self.machine = host, Machine()
+        machine = self.machine
+        machine.guard, machine.pid_host = machine.systemd if host.guard else None, host.pid_host
+        machine.second_card = 23 * GIB if host.second_card else None
+        self.box = machine.add(
+            **ROCM if host.amd else {"host_config": FIRST_CARD_ONLY},
+            **{"room": 24 * GIB} if host.amd else {},
+            has_shell=host.shell,
+            log_driver=host.log_driver,
+            claims_its_plan=host.claims_its_plan,
+            keep_alive=300,
+        )
+        self.clock, self.referee = machine.clock, Referee(host, machine, self.box)
+        self._timers = {}  # by what each is for: an uptime, and what happens then
+        self.rig = Rig(machine, directory, notify=["phone"], mode="observe" if host.observe else "restart")
+
+    def play(self, history):
+        began = self.clock.uptime
+        self._run(20)
+        for wait, event, *arguments in history:
+            self._run(wait)
+            self.referee.note_event(event)
+            getattr(self, event)(*arguments)
+            self.referee.note_truth()
+        self._run(max([began + HOUR, *(at for at, _ in self._timers.values())]) - self.clock.uptime)
+        self.hold(0)
+        deadline = self.clock.uptime + _SETTLES_WITHIN
+        self._run(120)
+        while (problem := self.referee.why_unsettled(self.rig)) and self.clock.uptime < deadline:
+            self._run(120)
+        assert not problem, f"4: {problem}"
+        self.referee.check_figures(self.rig)
+
+    def _run(self, seconds, *, watched=True):
+        end = self.clock.uptime + seconds
+        while self.clock.uptime < end:
+            self.rig.step() if watched else self.clock.sleep(1)
+            self._tick()
+            self.referee.note_truth(watched=watched)
+            if watched:
+                self.referee.check(self.rig)
+
+    def _tick(self):
+        now, box = self.clock.uptime, self.box
+        for key in [key for key, (at, _) in self._timers.items() if at <= now]:
+            self._timers.pop(key)[1]()
+        for name, model in list(box.models.items()):
+            if model.expires <= now and not (model.pinned or box.busy or model.last_lines):
+                del box.models[name]
+
+    def _for_a_while(self, thing, attribute, value, seconds):
+        setattr(thing, attribute, value)
+        self._timers[attribute] = self.clock.uptime + seconds, partial(setattr, thing, attribute, not value)
+
+    def load(self, name, pinned, num_gpu=-1, requests=1):
+        """Ollama loads one model at a time, and a request that needs a new runner waits for the running ones."""
+        box = self.box
+        if box.busy or any(model.last_lines for model in box.models.values()):
+            return
+        box.begin_load(name, context=1536, pinned=pinned, num_gpu=num_gpu)
+        self.referee.note_wish(name, box.models[name])
+        loading = box.models[name]
+
+        def end():
+            if box.models.get(name) is loading:
+                box.end_load(name)
+                self.ask(name, requests)
+
+        self._timers["load"] = self.clock.uptime + _LOAD_TAKES, end
+
+    def load_on_the_cpu(self, name):
+        """During a loss, no reading tells this from a fall once its lines are gone."""
+        if not self.box.lost:
+            self.load(name, False, num_gpu=0)
+
+    def ask(self, name, times):
+        if name not in self.box.models:
+            self.load(name, False, requests=times)
+        elif not self.box.models[name].last_lines:
+            self.box.answer(name, times)
+            self.referee.note_requests(name, times)
+
+    def work(self, seconds):
+        if self.box.models:
+            self._for_a_while(self.box, "busy", True, seconds)
+
+    def unload(self, name):
+        if name in self.box.models and not (self.box.busy or self.box.models[name].last_lines):
+            del self.box.models[name]
+            self.referee.note_wish(name, None)
+
+    def lose(self):
+        self.box.lost = not (self.box.guarded or self.host.amd)
+
+    def fall(self, name, pinned):
+        """A loss just after a start, before the guard has had its turn, and a load."""
+        if self.box.guarded:
+            self.restart()
+        self.lose()
+        self.load(name, pinned)
+
+    def regain(self):
+        self.box.lost = False
+
+    def hold(self, gib):
+        """A neighbour takes as much of that as is free."""
+        self.machine.held = min(int(gib * GIB), self.machine.held + self.machine.free())
+        if self.host.amd:  # there it is the AMD card that is taken, and NVIDIA's stays empty
+            self.machine.held, self.box.room = 0, int((24 - gib) * GIB)
+
+    def restart(self):
+        self.box.start()
+        self.box.busy = False
+        self.referee.note_new_run()
+
+    def rotate_log(self):
+        self.box.lines.clear()
+
+    def break_log(self, seconds):
+        self._for_a_while(self.box, "log_is_broken", True, seconds)
+
+    def stall_log(self, seconds):
+        self._for_a_while(self.box, "log_is_stalled", True, seconds)
+
+    def forge_a_load(self, name):
+        self.box.print(
+            NO_CONTEXT,
+            f'{RECORD}"starting llama server" cmd="ollama runner --model {blob_of(name)}"',
+            NO_DEVICE,
+            "load_tensors: CPU model buffer size = 4096.00 MiB",
+            f'{RECORD}"llama runner started in 1.00 seconds"',
+        )
+
+    def silence_api(self, seconds):
+        self._for_a_while(self.box, "api_is_silent", True, seconds)
+
+    def slow_probe(self, seconds):
+        self._for_a_while(self.box, "probe_is_slow", True, seconds)
+
+    def blind_nvml(self, seconds):
+        self._for_a_while(self.machine, "nvml_lists_processes", False, seconds)
+
+    def set_clock(self, seconds):
+        self.clock.booted_at += seconds
+
+    def kill_sidecar(self, seconds):
+        self._run(seconds, watched=False)
+        self.rig.start()
