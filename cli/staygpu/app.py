@@ -22,11 +22,11 @@ from staygpu_exporter.checkpoint import Checkpoint
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.collector import Collector
 from staygpu_exporter.collect.jobs import Jobs
-from staygpu_exporter.collect.watch import WatchSettings
 from staygpu_exporter.model.change import Sink
 from staygpu_exporter.model.checks import Checks
 from staygpu_exporter.model.snapshot import Snapshot
 from staygpu_exporter.monitor import Monitor
+from staygpu_exporter.watch import WatchSettings
 from staygpu_exporter.web_client import url_of
 from staygpu_watchdog.policy.decision import Limits
 from staygpu_watchdog.remedies.guard.guards import Guards

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from staygpu_exporter.collect.watch import Counted
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.numbers import Count
 from staygpu_exporter.model.readings import Cursor
 from staygpu_exporter.storage import ExpendableFile, StoredFile
+from staygpu_exporter.watch import Counted
 
 _MOST_NAMES = 200
 

@@ -4,16 +4,16 @@ from collections import Counter
 from dataclasses import replace
 
 from staygpu_exporter.assess.incidents import Incidents
-from staygpu_exporter.assess.notices import Notices
 from staygpu_exporter.checkpoint import Checkpoint
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.collector import Collector
 from staygpu_exporter.collect.schedule import needs_every_node
-from staygpu_exporter.collect.watch import Job, Watch, WatchSettings
+from staygpu_exporter.explain.notices import Notices
 from staygpu_exporter.model.checks import Checks
 from staygpu_exporter.model.readings import HOST, ContainerUpdated, HostReading, Listing, Reading, RunReading
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import State
+from staygpu_exporter.watch import Job, Watch, WatchSettings
 
 _MOST_XIDS = 256
 _BUSY_TICK, _TICK, _RESTING_TICK = 0.25, 1.0, 3.0  # seconds between steps, which are most of the idle CPU time

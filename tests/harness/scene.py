@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from staygpu_exporter.assess.log_faults import fault_of
 from staygpu_exporter.engines.catalog import engine_named
+from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.change import Incident
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.counts import Counts, Tokens

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from staygpu.terminal import paragraph
-from staygpu_exporter.assess.load import Load
 from staygpu_exporter.diagnose.verdict import Diagnosis, FaultGroup, Verdict
+from staygpu_exporter.interpret.load import Load
 from staygpu_exporter.model.fault import MEANING, Remedy
 from staygpu_exporter.model.vocabulary import Placement, State
 from staygpu_exporter.text import size_text, time_text

@@ -8,7 +8,7 @@ from staygpu.notify.news import News
 from staygpu.notify.sender import Kind, Message
 from staygpu.status import wording
 from staygpu.status.document import incident_document
-from staygpu_exporter.assess.summary import describe
+from staygpu_exporter.explain.summary import describe
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.vocabulary import Placement, State
 from staygpu_exporter.text import duration_text, listed, plain, time_text

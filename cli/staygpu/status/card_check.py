@@ -10,7 +10,7 @@ from staygpu import VERSION
 from staygpu.backends import Backends
 from staygpu.status.checks import Check, Mark, guarding_of
 from staygpu.status.look import look_once
-from staygpu_exporter.assess.exposure import exposure_of
+from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.readings import Gpu, HostReading, Listing
 from staygpu_exporter.model.snapshot import Assessment

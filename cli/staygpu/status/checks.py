@@ -12,7 +12,7 @@ from staygpu.notify.urls import refuse_invalid
 from staygpu.status import wording
 from staygpu.status.look import look_once
 from staygpu.terminal import CannotError
-from staygpu_exporter.assess.exposure import ASK_DOCTOR
+from staygpu_exporter.explain.exposure import ASK_DOCTOR
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.readings import Access, HostReading, Listing, Probe

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from staygpu import VERSION
-from staygpu_exporter.assess.summary import describe
 from staygpu_exporter.engines.generic import GENERIC
+from staygpu_exporter.explain.summary import describe
 from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import State

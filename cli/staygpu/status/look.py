@@ -5,10 +5,10 @@ from staygpu_exporter.assess.incidents import Incidents
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.collector import Collector
 from staygpu_exporter.collect.jobs import Jobs
-from staygpu_exporter.collect.watch import WatchSettings
 from staygpu_exporter.model.checks import Checks
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.monitor import Monitor
+from staygpu_exporter.watch import WatchSettings
 
 _PATIENCE = 60
 

@@ -1,1 +1,1 @@
-"""Readings to observations, and observations to faults and a state. No I/O."""
+"""From what was observed to placement, faults and a state. Pure."""

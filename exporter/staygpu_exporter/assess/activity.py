@@ -1,10 +1,10 @@
 """Whether a server is working. Ollama has no API for running requests, so its counters have to tell."""
 
-from staygpu_exporter.assess.observations import Observations
 from staygpu_exporter.clock import has_passed
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.readings import HostReading, Usage
 from staygpu_exporter.model.snapshot import Activity
+from staygpu_exporter.observe.observations import Observations
 
 _SAMPLE_LASTS, _GENERIC_SAMPLE_LASTS = 1.5, 6
 _PULL_LASTS = 3600  # if its end is never logged; a download that is still running shows in the samples

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from staygpu_exporter.assess.activity import activity_of
-from staygpu_exporter.assess.advice import tailor
 from staygpu_exporter.assess.detectors import DETECTORS
-from staygpu_exporter.assess.exposure import exposure_of
-from staygpu_exporter.assess.observations import Observations
 from staygpu_exporter.assess.placement import place_models
 from staygpu_exporter.assess.view import View
+from staygpu_exporter.explain.advice import tailor
+from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault
 from staygpu_exporter.model.readings import Access, HostReading
 from staygpu_exporter.model.snapshot import Assessment, Model
 from staygpu_exporter.model.vocabulary import ON_GPU, WORST_FIRST, Placement, State
+from staygpu_exporter.observe.observations import Observations
 from staygpu_exporter.text import size_text
 
 _LOG_LAG = 2  # by then a server that answers has logged what its search for GPUs found

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from staygpu_exporter.assess import advice
-from staygpu_exporter.assess.log_faults import fault_of
-from staygpu_exporter.assess.room import MARGIN, cards_of, room_needed
 from staygpu_exporter.assess.view import View
+from staygpu_exporter.explain import advice
+from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Model
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
+from staygpu_exporter.observe.room import MARGIN, cards_of, room_needed
 from staygpu_exporter.text import GIB, size_text
 
 

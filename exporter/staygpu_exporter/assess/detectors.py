@@ -6,15 +6,15 @@ Where two find the same cause, the earlier one in DETECTORS is shown.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from staygpu_exporter.assess import advice
 from staygpu_exporter.assess.crowding import crowded_out
-from staygpu_exporter.assess.log_faults import fault_of
-from staygpu_exporter.assess.observations import Observations
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.clock import has_passed
+from staygpu_exporter.explain import advice
+from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.readings import Access
 from staygpu_exporter.model.vocabulary import State
+from staygpu_exporter.observe.observations import Observations
 
 _FAULTS_LAST = 15 * 60
 _PROBE_WITHIN = 3

@@ -1,13 +1,13 @@
 """Where each loaded model really runs: by the log where it says, and otherwise by NVML."""
 
-from staygpu_exporter.assess.load import Load, Loading
-from staygpu_exporter.assess.observations import Observations
-from staygpu_exporter.assess.room import capacity, cards_of, room_needed
+from staygpu_exporter.interpret.load import Load, Loading
 from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import Access, HostReading, Runner
 from staygpu_exporter.model.snapshot import Model
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
+from staygpu_exporter.observe.observations import Observations
+from staygpu_exporter.observe.room import capacity, cards_of, room_needed
 
 _WHOLE_SHARE = 0.8  # of a model's weights; its input embeddings stay in RAM even at full offload
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from staygpu_exporter.assess.observations import Observations
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.grant import Exposure
 from staygpu_exporter.model.readings import Access, HostReading
 from staygpu_exporter.model.snapshot import Model
+from staygpu_exporter.observe.observations import Observations
 
 
 @dataclass(frozen=True, kw_only=True)

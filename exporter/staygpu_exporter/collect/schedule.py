@@ -1,10 +1,10 @@
 """When to probe a container and when to ask its API. Both cost the host something, so each needs a reason."""
 
-from staygpu_exporter.assess.exposure import hooked_nodes
-from staygpu_exporter.assess.observations import SILENT_LOAD, Observations
 from staygpu_exporter.clock import has_passed
+from staygpu_exporter.explain.exposure import hooked_nodes
 from staygpu_exporter.model.grant import CONTROL_NODE
 from staygpu_exporter.model.readings import Access
+from staygpu_exporter.observe.observations import SILENT_LOAD, Observations
 
 GUARDED_SLOWDOWN = 20  # a guarded container is probed this many times less often
 

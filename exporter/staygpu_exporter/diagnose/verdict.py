@@ -7,17 +7,16 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 
-from staygpu_exporter.assess.advice import tailor
 from staygpu_exporter.assess.assessment import assess
-from staygpu_exporter.assess.load import Load
-from staygpu_exporter.assess.observations import Observations
-from staygpu_exporter.assess.server_log import Revision, ServerLog, Told
 from staygpu_exporter.diagnose.decoding import UnreadableError
 from staygpu_exporter.diagnose.exports import unexport
 from staygpu_exporter.diagnose.pastes import unpaste
 from staygpu_exporter.engines import cuda
 from staygpu_exporter.engines.catalog import ENGINES, scanner
 from staygpu_exporter.engines.generic import GENERIC
+from staygpu_exporter.explain.advice import tailor
+from staygpu_exporter.interpret.load import Load
+from staygpu_exporter.interpret.server_log import Revision, ServerLog, Told
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.facts import LogEntry
@@ -25,6 +24,7 @@ from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.readings import HostReading
 from staygpu_exporter.model.setup import Setup
 from staygpu_exporter.model.vocabulary import WORST_FIRST, Placement, State
+from staygpu_exporter.observe.observations import Observations
 
 _MOST_EXAMPLES = 3
 _MOST_SERVERS = 64

@@ -34,7 +34,7 @@ _CODES = {
 }
 
 _UPGRADED = "If the driver was upgraded since the last boot, reboot the host$not_first."
-# Where a code allows better advice than its cause does. `assess.advice` fills in the $words.
+# Where a code allows better advice than its cause does. `explain.advice` fills in the $words.
 CURES = {
     34: "It loaded CUDA's stub library, which is only for building. Take the `stubs` directory out of LD_LIBRARY_PATH.",
     46: "Another process holds the card in exclusive mode, or the card has failed. `nvidia-smi -q -d COMPUTE` shows "

@@ -1,4 +1,4 @@
-"""What a log line can say. Rules make these, and `assess.server_log` folds them into loads and faults."""
+"""What a log line can say. Rules make these, and `interpret.server_log` folds them into loads and faults."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

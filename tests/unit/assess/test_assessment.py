@@ -4,7 +4,6 @@ import pickle
 
 import pytest
 
-from staygpu_exporter.collect.watch import Watch, WatchSettings
 from staygpu_exporter.engines.catalog import engine_named, scanner
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.engine import Served
@@ -20,6 +19,7 @@ from staygpu_exporter.model.readings import (
     ProbeReading,
     Runner,
 )
+from staygpu_exporter.watch import Watch, WatchSettings
 from tests.harness import LOGS
 
 NOW = 1_800_000_000

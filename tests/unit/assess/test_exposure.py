@@ -2,8 +2,8 @@
 
 import pytest
 
-from staygpu_exporter.assess.exposure import exposure_of
 from staygpu_exporter.engines.generic import GENERIC
+from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.grant import Grant, Mount, Platform
 from staygpu_exporter.model.readings import Access, Probe

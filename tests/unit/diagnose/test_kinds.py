@@ -5,8 +5,8 @@ import json
 import pytest
 
 from staygpu.commands.diagnose_report import json_report, text_report
-from staygpu_exporter.assess.advice import tailor
 from staygpu_exporter.diagnose.verdict import diagnose
+from staygpu_exporter.explain.advice import tailor
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.setup import Setup
 from tests.harness import LOGS

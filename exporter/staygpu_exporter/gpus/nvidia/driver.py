@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from staygpu_exporter.gpus.nvidia.nvml import Nvml, library_was_replaced
-from staygpu_exporter.gpus.processes import ProcessTable, command_line, usage_of
+from staygpu_exporter.host.processes import ProcessTable, command_line, usage_of
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import HostReading, Runner, Usage

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from staygpu_exporter.engines.generic import GENERIC
-from staygpu_exporter.gpus.processes import device_mounts, own_container_id
+from staygpu_exporter.host.processes import device_mounts, own_container_id
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError

@@ -12,7 +12,7 @@ from pathlib import Path
 import lightkube
 from lightkube.resources.core_v1 import Pod
 
-from staygpu_exporter.gpus.processes import read_interfaces
+from staygpu_exporter.host.processes import read_interfaces
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
 from staygpu_exporter.model.readings import Listing, Reading, Usage

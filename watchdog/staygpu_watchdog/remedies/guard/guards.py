@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from staygpu_exporter.assess.exposure import exposure_of
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
+from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.change import Change, Notice
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import SourceError

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from staygpu_exporter.gpus.nvidia.probe import probe_script, read_probe
-from staygpu_exporter.gpus.processes import device_mounts
+from staygpu_exporter.host.processes import device_mounts
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.readings import Access
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path

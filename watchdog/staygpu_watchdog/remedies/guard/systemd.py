@@ -10,7 +10,7 @@ from typing import Any
 from jeepney import DBusAddress, HeaderFields, Message, MessageType, Parser, Properties, message_bus, new_method_call
 from jeepney.io.blocking import prep_socket
 
-from staygpu_exporter.gpus.processes import cgroup_of, own_container_id
+from staygpu_exporter.host.processes import cgroup_of, own_container_id
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import ForbiddenError, SourceError
 from staygpu_exporter.text import plain

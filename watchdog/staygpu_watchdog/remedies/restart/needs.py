@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from staygpu_exporter.gpus.processes import cgroup_of
+from staygpu_exporter.host.processes import cgroup_of
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError
 from staygpu_exporter.runtimes.docker.answers import Details
 from staygpu_exporter.runtimes.docker.api import DockerApi

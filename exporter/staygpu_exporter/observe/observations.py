@@ -3,14 +3,12 @@
 import math
 from collections import deque
 
-from staygpu_exporter.assess.first_discovery import FirstDiscovery
-from staygpu_exporter.assess.load import Load
-from staygpu_exporter.assess.room import FreeHistory
-from staygpu_exporter.assess.server_log import Revision, ServerLog
 from staygpu_exporter.clock import has_passed
 from staygpu_exporter.engines import cuda
 from staygpu_exporter.engines.catalog import dialect_of
 from staygpu_exporter.engines.gin import STREAM_SKEW, read_requests
+from staygpu_exporter.interpret.load import Load
+from staygpu_exporter.interpret.server_log import Revision, ServerLog
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.counts import Counts
@@ -20,6 +18,8 @@ from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.readings import Access, ActivityReading, ApiReading, Probe, ProbeReading
 from staygpu_exporter.model.setup import Setup
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
+from staygpu_exporter.observe.first_discovery import FirstDiscovery
+from staygpu_exporter.observe.room import FreeHistory
 from staygpu_exporter.text import stamp_seconds
 
 _API_FAILURES_THAT_COUNT = 3  # one slow or failed poll means nothing

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from staygpu_exporter.assess import advice
-from staygpu_exporter.assess.fit import misfit
-from staygpu_exporter.assess.load import Loading
-from staygpu_exporter.assess.log_faults import error_fault, failure_fault, fault_of, shortage_fault
-from staygpu_exporter.assess.logged_run import GUEST_ENGINE, LoggedRun
 from staygpu_exporter.engines.generic import GENERIC
+from staygpu_exporter.explain import advice
+from staygpu_exporter.interpret.fit import misfit
+from staygpu_exporter.interpret.load import Loading
+from staygpu_exporter.interpret.log_faults import error_fault, failure_fault, fault_of, shortage_fault
+from staygpu_exporter.interpret.logged_run import GUEST_ENGINE, LoggedRun
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault, Remedy

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from staygpu_exporter.assess import advice
-from staygpu_exporter.assess.load import Loading, is_gpu
-from staygpu_exporter.assess.log_faults import USUAL_CONTEXT, fault_of, is_held
+from staygpu_exporter.explain import advice
+from staygpu_exporter.interpret.load import Loading, is_gpu
+from staygpu_exporter.interpret.log_faults import USUAL_CONTEXT, fault_of, is_held
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.text import GIB, MIB, size_text
 

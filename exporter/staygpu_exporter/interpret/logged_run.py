@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from staygpu_exporter.assess.load import MOST_DEVICES, Load, Loading
-from staygpu_exporter.assess.log_faults import fault_of
+from staygpu_exporter.interpret.load import MOST_DEVICES, Load, Loading
+from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault

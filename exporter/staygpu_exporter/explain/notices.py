@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Set
 
-from staygpu_exporter.assess.summary import describe
+from staygpu_exporter.explain.summary import describe
 from staygpu_exporter.model.change import Notice
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.snapshot import Assessment, Snapshot

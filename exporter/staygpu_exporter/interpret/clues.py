@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from staygpu_exporter.assess.load import is_gpu
+from staygpu_exporter.interpret.load import is_gpu
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.setup import Install, Setup, Vendor

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from staygpu_exporter.assess.assessment import assess
-from staygpu_exporter.assess.observations import Observations
-from staygpu_exporter.assess.room import cards_of
 from staygpu_exporter.clock import has_passed
 from staygpu_exporter.collect import schedule
 from staygpu_exporter.model.checks import Checks
@@ -26,6 +24,8 @@ from staygpu_exporter.model.readings import (
 )
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.vocabulary import State
+from staygpu_exporter.observe.observations import Observations
+from staygpu_exporter.observe.room import cards_of
 
 
 class Job(Enum):

@@ -7,19 +7,19 @@ import re
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from staygpu_exporter.assess.clues import with_clues
-from staygpu_exporter.assess.explanations import (
+from staygpu_exporter.engines.generic import GENERIC
+from staygpu_exporter.interpret.causes import (
     chose_the_cpu,
     explain_error,
     explain_load,
     explain_unfinished,
     started_too_early,
 )
-from staygpu_exporter.assess.fit import misfit, need_of
-from staygpu_exporter.assess.load import Load, Loading
-from staygpu_exporter.assess.log_faults import failure_fault, fault_of, shortage_fault
-from staygpu_exporter.assess.logged_run import GUEST_ENGINE, LoggedRun
-from staygpu_exporter.engines.generic import GENERIC
+from staygpu_exporter.interpret.clues import with_clues
+from staygpu_exporter.interpret.fit import misfit, need_of
+from staygpu_exporter.interpret.load import Load, Loading
+from staygpu_exporter.interpret.log_faults import failure_fault, fault_of, shortage_fault
+from staygpu_exporter.interpret.logged_run import GUEST_ENGINE, LoggedRun
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault

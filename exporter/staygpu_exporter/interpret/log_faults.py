@@ -6,10 +6,10 @@ import string
 from collections.abc import Mapping
 from dataclasses import replace
 
-from staygpu_exporter.assess import advice
-from staygpu_exporter.assess.load import Loading
 from staygpu_exporter.engines import cuda, llama_server
 from staygpu_exporter.engines.catalog import scanner
+from staygpu_exporter.explain import advice
+from staygpu_exporter.interpret.load import Loading
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault, Remedy

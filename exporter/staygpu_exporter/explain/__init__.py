@@ -1,0 +1,1 @@
+"""The sentences: advice, summaries and the permanent fix. Pure."""

@@ -1,0 +1,1 @@
+"""The readings of one run, folded. Pure."""
