@@ -64,7 +64,7 @@ def test_guarded_containers_keep_their_cards_and_nothing_else_changes(guest):
 
     guest.docker("rm", "-f", *loops)
     report = guest.docker("exec", SIDECAR, "staygpu", "check-card", check=False, timeout=2 * SLOW)
-    assert re.findall(r"(\w+) +Trial of a loss", report) == ["ok"] * 4, report
+    assert re.findall(r"(\w+) +Loss and guard", report) == ["ok"] * 4, report
 
 
 def kill_the_sidecar_at(guest, *moments):

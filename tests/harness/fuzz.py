@@ -5,11 +5,11 @@ import re
 
 from staygpu_exporter.engines.catalog import ENGINES
 from staygpu_exporter.engines.ggml import rules as ggml
-from staygpu_exporter.model.rules import Message
+from staygpu_exporter.model.rules import Record
 
 RECORD = "time=2026-01-05T10:00:00.000Z level=INFO source=server.go:1 "
 _RULES = [*ggml.RULES, *(rule for engine in ENGINES for rule in engine.rules)]
-_SAMPLES = [RECORD * isinstance(rule, Message) + rule.sample for rule in _RULES]
+_SAMPLES = [RECORD * isinstance(rule, Record) + rule.sample for rule in _RULES]
 _SAMPLES += [
     '{"log":"a\\n"}',
     "2026 stderr P a",

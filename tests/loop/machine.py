@@ -9,7 +9,7 @@ from staygpu_exporter.model.errors import NotFoundError, SourceError
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Gpu, HostReading, Listing, Reading, Runner, Usage
-from staygpu_exporter.runtimes.docker.container import DockerHost, read_container
+from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_exporter.text import GIB, NANOSECONDS
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.restart.restarter import Restarter
@@ -87,8 +87,8 @@ class Machine(Restarter):
         return news == before and not (key[0] == "events" and self.events)
 
     def containers(self):
-        host, all_details = DockerHost(Platform(cgroup_driver="systemd")), [each.inspect() for each in self.servers]
-        watched = tuple(read_container(details, details, host) for details in all_details)
+        platform, all_details = Platform(cgroup_driver="systemd"), [each.inspect() for each in self.servers]
+        watched = tuple(read_container(details, details, platform, SidecarNetwork()) for details in all_details)
         return Listing(watched=watched, names={server.id: server.name for server in self.servers})
 
     def changes(self):

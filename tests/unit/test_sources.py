@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.follower import Follower
-from staygpu_exporter.collect.questions import Questions
+from staygpu_exporter.collect.run_sources import RunSources
 from staygpu_exporter.collect.server_api import ServerApi
 from staygpu_exporter.engines.catalog import engine_named
 from staygpu_exporter.gpus.nvidia.nvml import Nvml
@@ -24,7 +24,7 @@ from staygpu_exporter.model.errors import ForbiddenError, SourceError
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Cursor, LogReading
 from staygpu_exporter.runtimes.docker.answers import Details
-from staygpu_exporter.runtimes.docker.container import DockerHost, read_container
+from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_exporter.runtimes.docker.frames import Frames
 from staygpu_exporter.runtimes.kubernetes.pod import PodSettings, read_pod
 from staygpu_exporter.text import stamp_ns
@@ -127,7 +127,7 @@ def container(host=(), env=(), labels=(), image="ollama/ollama:0.9.0"):
         "HostConfig": dict(host),
     }
     details = msgspec.convert(details, Details)
-    return read_container(details, details, DockerHost(Platform(cgroup_driver="systemd")))
+    return read_container(details, details, Platform(cgroup_driver="systemd"), SidecarNetwork())
 
 
 HOOK = {"DeviceRequests": [{"Driver": "", "Count": -1, "Capabilities": [["gpu"]]}]}
@@ -215,7 +215,7 @@ def test_in_an_hour_a_forbidden_probe_is_tried_only_a_few_times(monkeypatch, err
         tries.append(error)
         raise error("no")
 
-    tries, questions = [], Questions(SimpleNamespace(execute=execute), None, None, Clock())
+    tries, questions = [], RunSources(SimpleNamespace(execute=execute), None, None, Clock())
     for now in range(0, 3600, 15):
         monkeypatch.setattr("time.monotonic", lambda now=now: now)
         assert questions.probe(container(), every_node=False).detail == "no"

@@ -56,7 +56,7 @@ def _load_json(load: Load, names: Mapping[str, str]) -> dict[str, Any]:
         "gpu_layers": gpu_layers,
         "layers": layers,
         "cpu_requested": load.cpu_requested,
-        "cause": None if load.unexplained else load.cause,
+        "cause": None if load.reason_is_missing else load.cause,
     }
 
 

@@ -22,8 +22,8 @@ from staygpu_watchdog.policy.decision import ROUTINE_WAITS
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.history import HistoryEntry
 
-Mark = Literal["open", "failed", "over"]
-Topic = tuple[str, Cause, Mark]  # with the name of its container
+Stage = Literal["open", "failed", "over"]
+Topic = tuple[str, Cause, Stage]  # with the name of its container
 
 DAY = 86400
 _GRACE = 60  # an incident that ends within this time is one message in all
@@ -36,7 +36,7 @@ _CAP_OF_ALL = (20, 3600)
 
 
 @dataclass(frozen=True)
-class Told:
+class SentMessage:
     """A message that counts against the caps."""
 
     at: Seconds
@@ -50,7 +50,7 @@ class News:
     name: str
     entries: Sequence[HistoryEntry]  # those that have not been told as over, oldest first
     seen: Assessment | None  # None once it is no longer watched
-    mark: Mark
+    mark: Stage
     due: float
     topics: frozenset[Topic]  # empty where this only ends what an earlier message began, which no cap holds back
     fills_a_cap: bool = False
@@ -64,7 +64,7 @@ class News:
         return self.entries[-1].incident.began
 
 
-def due_news(snapshot: Snapshot, report: Report, marks: Mapping[str, Mark], told: Sequence[Told]) -> list[News]:
+def due_news(snapshot: Snapshot, report: Report, marks: Mapping[str, Stage], told: Sequence[SentMessage]) -> list[News]:
     """What the next message has, if it is time for one."""
     now, pending = snapshot.at, defaultdict(list)
     for entry in report.history.entries:
@@ -86,9 +86,9 @@ def _may_go(item: News, news: Sequence[News], now: float) -> bool:
 
 
 def _news(
-    name: str, entries: Sequence[HistoryEntry], seen: Assessment | None, report: Report, marks: Mapping[str, Mark]
+    name: str, entries: Sequence[HistoryEntry], seen: Assessment | None, report: Report, marks: Mapping[str, Stage]
 ) -> News | None:
-    def news(mark: Mark, due: float, about: Sequence[Incident]) -> News:
+    def news(mark: Stage, due: float, about: Sequence[Incident]) -> News:
         topics = frozenset((name, incident.cause, mark) for incident in about)
         return News(name=name, entries=entries, seen=seen, mark=mark, due=due, topics=topics)
 
@@ -114,7 +114,7 @@ def _news(
     return news("open", math.inf, []) if is_in_hand else None  # never due, but the rest of its wave waits for it
 
 
-def _messages_left(topic: Topic, told: Sequence[Told], now: float) -> int:
+def _messages_left(topic: Topic, told: Sequence[SentMessage], now: float) -> int:
     about_it = [message.at for message in told if topic in message.about]
     of_its_mark = [message.at for message in told if any(mark == topic[2] for _, _, mark in message.about)]
     caps = (*((about_it, *cap) for cap in _CAPS), (of_its_mark, *_CAP_OF_ALL))

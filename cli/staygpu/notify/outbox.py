@@ -13,7 +13,7 @@ from pathlib import Path
 import structlog
 
 from staygpu.notify.message import compose
-from staygpu.notify.news import DAY, Mark, Told, due_news
+from staygpu.notify.news import DAY, SentMessage, Stage, due_news
 from staygpu.notify.sender import Destination, Message, is_final
 from staygpu_exporter.clock import Clock, has_passed
 from staygpu_exporter.collect.jobs import Jobs
@@ -42,8 +42,8 @@ class _Delivery:
 
 @dataclass(frozen=True)
 class _OutboxFile:
-    marks: dict[str, Mark] = field(default_factory=dict)  # by the incident's key
-    told: tuple[Told, ...] = ()
+    marks: dict[str, Stage] = field(default_factory=dict)  # by the incident's key
+    told: tuple[SentMessage, ...] = ()
     queue: tuple[_Delivery, ...] = ()
 
 
@@ -62,7 +62,7 @@ class Outbox:
         stored = self._file.read() if destinations else None
         # What ended before notifications were set up, or long before this start, is no news.
         past = (each.incident for each in history.entries if each.incident.ended)
-        stale: dict[str, Mark] = {
+        stale: dict[str, Stage] = {
             each.key: "over" for each in past if not stored or has_passed(DAY, each.ended, clock.now())
         }
         stored = stored or _OutboxFile()
@@ -98,7 +98,7 @@ class Outbox:
             marks |= {entry.incident.key: item.mark for entry in item.entries}
         told = [each for each in old.told if not has_passed(DAY, each.at, now)]
         if about := frozenset(topic for item in news for topic in item.topics):
-            told.append(Told(now, about))
+            told.append(SentMessage(now, about))
         message = compose(news, report, now)
         queue = (*old.queue, *(_Delivery(message, number, now) for number in range(len(self._destinations))))
         self.outcomes["dropped"] += len(queue[:-_MOST_QUEUED])

@@ -101,21 +101,21 @@ def _container(label: str, seen: Assessment) -> Iterator[Check]:
 
 def _loss_and_guard(listing: Listing, guard: Guard | None) -> Iterator[Check]:
     from staygpu_exporter.runtimes.docker.api import DockerApi
-    from staygpu_watchdog.remedies.guard.rehearsal import rehearse
+    from staygpu_watchdog.remedies.guard.self_check import check_the_guard
 
     own = listing.own
     if not (own and guard and own.platform.name == "docker"):
         yield Check(
-            Mark.WARN, "Trial of a loss", "Not tried. That needs staygpu in a Docker container, with the guard on."
+            Mark.WARN, "Loss and guard", "Not tried. That needs staygpu in a Docker container, with the guard on."
         )
         return
     exposed = (each for each in (*listing.watched, own) if each.running and exposure_of(each, None).is_exposed)
     # After a reload of systemd, the start of any container takes the GPU from those that are not guarded.
     if listing.opted_out or listing.left_out or not all(guarding_of(each, guard).holds for each in exposed):
-        yield Check(Mark.WARN, "Trial of a loss", "Not tried, as that could harm a GPU container that is not guarded.")
+        yield Check(Mark.WARN, "Loss and guard", "Not tried, as that could harm a GPU container that is not guarded.")
         return
     try:
-        for passed, told in rehearse(DockerApi(), own, guard):
-            yield Check({True: Mark.OK, False: Mark.FAIL, None: Mark.WARN}[passed], "Trial of a loss", told)
+        for passed, told in check_the_guard(DockerApi(), own, guard):
+            yield Check({True: Mark.OK, False: Mark.FAIL, None: Mark.WARN}[passed], "Loss and guard", told)
     except SourceError:
-        yield Check(Mark.FAIL, "Trial of a loss", "Docker or systemd refused a step. `staygpu doctor` may say why.")
+        yield Check(Mark.FAIL, "Loss and guard", "Docker or systemd refused a step. `staygpu doctor` may say why.")

@@ -31,7 +31,7 @@ def assess(observed: Observations, host: HostReading, holders: Mapping[str, int]
     view = View(observed=observed, host=host, models=models, exposure=exposure, now=now)
     faults: dict[Cause, Fault] = {}
     for fault in (fault for detect in DETECTORS for fault in detect(view) if _matters(fault, view, faults)):
-        faults.setdefault(fault.cause, _with_names(tailor(fault, observed.log.setup), container.name, holders))
+        faults.setdefault(fault.cause, _with_names(tailor(fault, observed.log.installation), container.name, holders))
     states = (*(fault.state for fault in faults.values()), State.UNKNOWN if _is_blind(view) else State.OK)
     return Assessment(
         container=container,

@@ -7,8 +7,8 @@ from functools import partial
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.follower import Follower
 from staygpu_exporter.collect.jobs import Jobs, Key
-from staygpu_exporter.collect.questions import Questions
 from staygpu_exporter.collect.routine import Routine
+from staygpu_exporter.collect.run_sources import RunSources
 from staygpu_exporter.gpus import Driver
 from staygpu_exporter.model.container import Connect, Container, RunId
 from staygpu_exporter.model.errors import NotFoundError, SourceError
@@ -46,7 +46,7 @@ class Collector:
         )
         self._hearing = Routine(jobs=jobs, clock=clock, key=("events",), work=self._hear, then=self._hearing_ended)
         self._followers: dict[RunId, tuple[Follower, Routine[None]]] = {}
-        self._questions: dict[RunId, Questions] = {}
+        self._sources: dict[RunId, RunSources] = {}
         self._watched: tuple[Container, ...] = ()
         self._close_watch = self._hears_changes = False
 
@@ -66,12 +66,12 @@ class Collector:
     def follow(self, watched: Sequence[tuple[Container, Cursor]]) -> None:
         """From now on, follow these containers and no others."""
         before, self._followers = self._followers, {}
-        asked, self._questions = self._questions, {}
+        asked, self._sources = self._sources, {}
         for container, counted in watched:
             run = container.run
             if run in before and before[run][0].container.engine is not container.engine:  # it has been recognised
                 before.pop(run)[0].stop()
-            self._questions[run] = asked.get(run) or Questions(self._runtime, self._driver, self._connect, self._clock)
+            self._sources[run] = asked.get(run) or RunSources(self._runtime, self._driver, self._connect, self._clock)
             if run in before:
                 self._followers[run] = before.pop(run)
                 self._followers[run][0].container = container
@@ -85,7 +85,7 @@ class Collector:
 
     def probe(self, container: Container, suspicions: int, *, every_node: bool) -> None:
         run, at = container.run, self._clock.now()
-        work = partial(self._questions[run].probe, container, every_node=every_node)
+        work = partial(self._sources[run].probe, container, every_node=every_node)
         self._ask(
             ("probe", run),
             lambda: ProbeReading(run, work(), suspicions),
@@ -94,12 +94,12 @@ class Collector:
 
     def poll(self, container: Container) -> None:
         run, at = container.run, self._clock.now()
-        work = partial(self._questions[run].poll, container)
+        work = partial(self._sources[run].poll, container)
         self._ask(("poll", run), work, lambda problem: ApiReading(run, at, None, problem))
 
     def sample(self, container: Container) -> None:
         run, since = container.run, self._clock.now()
-        work = partial(self._questions[run].sample, container)
+        work = partial(self._sources[run].sample, container)
         self._ask(("sample", run), work, lambda problem: ActivityReading(run, since, self._clock.now(), None, problem))
 
     def _ask(self, key: Key, question: Callable[[], Reading], failure: Callable[[str], Reading]) -> None:

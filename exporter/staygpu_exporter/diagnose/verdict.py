@@ -16,13 +16,13 @@ from staygpu_exporter.engines.catalog import ENGINES, scanner
 from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.explain.advice import tailor
 from staygpu_exporter.interpret.load import Load
-from staygpu_exporter.interpret.server_log import Revision, ServerLog, Told
+from staygpu_exporter.interpret.server_log import LogEvent, Revision, ServerLog
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
+from staygpu_exporter.model.installation import Installation
 from staygpu_exporter.model.readings import HostReading
-from staygpu_exporter.model.setup import Setup
 from staygpu_exporter.model.vocabulary import WORST_FIRST, Placement, State
 from staygpu_exporter.observe.observations import Observations
 
@@ -74,8 +74,8 @@ class FaultGroup:
         self.examples = [known for known in self.examples if known is not found] or self.examples
         return self.count
 
-    def tailored(self, setup: Setup) -> "FaultGroup":
-        return replace(self, examples=[tailor(example, setup) for example in self.examples])
+    def tailored(self, installation: Installation) -> "FaultGroup":
+        return replace(self, examples=[tailor(example, installation) for example in self.examples])
 
 
 @lru_cache(64)
@@ -136,8 +136,8 @@ class _Reader:
                 self._context_errors[cuda.label_of(fact.code)] += 1 + fact.repeats
             if "| " in prefix or "[pod/" in prefix:
                 self._turn_to_the_speaker(entry)
-            if told := self._log.read(entry):
-                self._note(told, self._log)
+            if events := self._log.read(entry):
+                self._note(events, self._log)
             self._saw_gpu |= self._log.run.had_gpu
         self._saw_more = self._saw_more or bool(_OF_A_SERVER.search(block))
         self._is_empty = self._is_empty and block.isspace()
@@ -155,8 +155,8 @@ class _Reader:
                 self._logs.setdefault(name, ServerLog() if self._logs else self._log)
             self._log = self._logs.get(name, self._log)
 
-    def _note(self, told: list[Told], log: ServerLog) -> None:
-        for item in told:
+    def _note(self, events: list[LogEvent], log: ServerLog) -> None:
+        for item in events:
             if isinstance(item, Load):
                 self._loads.append(item)
             elif isinstance(item, Revision):
@@ -180,7 +180,7 @@ class _Reader:
         log = min(logs, key=lambda log: WORST_FIRST.index(_state(log)))
         state = State.UNKNOWN if collect else _state(log)
         verdict = Verdict.FAULT if self._faults else Verdict.INCONCLUSIVE if collect else Verdict.HEALTHY
-        groups = (group.tailored(of.setup) for (_, _, of), group in self._faults.items())
+        groups = (group.tailored(of.installation) for (_, _, of), group in self._faults.items())
         faults = sorted(groups, key=lambda found: found.examples[0].line)
         return Diagnosis(
             verdict=verdict,
@@ -205,7 +205,7 @@ class _Reader:
             return f"A model was loaded, but no line says where. {hidden}`staygpu run` asks the driver instead."
         if self._loads and all(load.only_wished for load in self._loads):
             return "It asked for the GPU, but no line confirms that it got it. `staygpu doctor` can tell."
-        if any(load.unexplained for load in self._loads):
+        if any(load.reason_is_missing for load in self._loads):
             return f"A model is only partly on the GPU, and the lines that say why are missing. {_COLLECT}"
         if self._saw_a_failure:
             return f"A request failed, and no known line says why. Set OLLAMA_DEBUG=1, and ask again. {_COLLECT}"

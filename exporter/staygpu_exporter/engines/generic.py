@@ -6,8 +6,8 @@ from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.installation import Vendor
 from staygpu_exporter.model.rules import Line, Rule
-from staygpu_exporter.model.setup import Vendor
 from staygpu_exporter.text import plain
 
 _VIDEO = "Add `video` to the GPU's capabilities, or set NVIDIA_DRIVER_CAPABILITIES=all, and create the container again."

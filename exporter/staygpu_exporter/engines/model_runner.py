@@ -6,7 +6,7 @@ from staygpu_exporter.engines.ggml.arguments import model_key, read_runner
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Api, Call, Engine, Served
 from staygpu_exporter.model.facts import RunnerArguments
-from staygpu_exporter.model.rules import Fields, Line, Message, Rule
+from staygpu_exporter.model.rules import Fields, Line, Record, Rule
 from staygpu_exporter.text import integer_in
 
 
@@ -22,24 +22,24 @@ def _load_failed(fields: Fields) -> facts.Fact:
 
 # Up to 1.1.5 the values stand inside the message.
 _RULES: tuple[Rule, ...] = (
-    Message("Listening on TCP port", lambda _: facts.ServerStarted(), 'msg="Listening on TCP port" port=12434'),
-    Message("installed llama-server", lambda _: facts.Fact(), 'msg="installed llama-server" gpuSupport=true'),
-    Message(
+    Record("Listening on TCP port", lambda _: facts.ServerStarted(), 'msg="Listening on TCP port" port=12434'),
+    Record("installed llama-server", lambda _: facts.Fact(), 'msg="installed llama-server" gpuSupport=true'),
+    Record(
         r"Loading (?:\S+ )?backend runner",
         _load_began,
         'msg="Loading backend runner" backend=llama.cpp model=ai/example mode=completion',
     ),
-    Message(
+    Record(
         r"Evicting (?:\S+ )?backend runner",
         lambda _: facts.ModelUnloaded(),
         'msg="Evicting backend runner" backend=llama.cpp model=ai/example mode=completion',
     ),
-    Message(
+    Record(
         r"Backend runner initialization failed|Initialization for \S+ backend runner",
         _load_failed,
         'msg="Backend runner initialization failed" error="not enough GPU memory to load the model (CUDA)"',
     ),
-    Message(
+    Record(
         r"Backend (?:\S+ )?running model (?:\S+ )?exited with error",
         lambda _: facts.RunnerDied(),
         'msg="Backend running model exited with error" backend=llama.cpp error="exit status 139"',

@@ -7,7 +7,7 @@ from dataclasses import replace
 from string import Template
 
 from staygpu_exporter.model.fault import Cause, Fault
-from staygpu_exporter.model.setup import Setup
+from staygpu_exporter.model.installation import Installation
 
 NONE = "$nothing"  # for a fault whose remedy is all that there is to say
 CARD_IS_HELD = "Stop or unload whatever else holds the card ($monitor lists it), or give this server a card of its own."
@@ -41,7 +41,7 @@ SLOW_LOAD = "Put the models on a faster disk, free some RAM, or raise `OLLAMA_LO
 
 _DEVICE_MUST_EXIST = "Check first with `ls` that the host has each such device, or the container will not start."
 _VULKAN = "Use the Vulkan backend (OLLAMA_VULKAN=1 from Ollama 0.12.11, or a Vulkan build of llama.cpp)"
-_ANY_SETUP = {
+_ANY_INSTALLATION = {
     Cause.GPU_ACCESS_LOST: (
         "The usual trigger is `systemctl daemon-reload` or `docker update` on the host. `staygpu run` guards against "
         "both, and `staygpu doctor` prints the permanent fix for this host."
@@ -74,89 +74,91 @@ _WITHOUT_GGML = {
 }
 
 
-def tailor(fault: Fault, setup: Setup) -> Fault:
-    general = _WITHOUT_GGML.get(fault.cause) if not setup.runs_ggml else None
+def tailor(fault: Fault, installation: Installation) -> Fault:
+    general = _WITHOUT_GGML.get(fault.cause) if not installation.runs_ggml else None
     own = "" if general and fault.advice in (GRAPH_TOO_BIG, BAD_ESTIMATE) else fault.advice
-    advice = own or general or _ANY_SETUP.get(fault.cause) or _for_the_card(fault.cause, setup)
+    advice = own or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
     if fault.cause is Cause.NO_GPU and "--device /dev/" in advice:
         advice += f" {_DEVICE_MUST_EXIST}"
-    return replace(fault, advice=Template(advice).safe_substitute(_words(setup)), restart_step=_restart_step(setup))
+    return replace(
+        fault, advice=Template(advice).safe_substitute(_words(installation)), restart_step=_restart_step(installation)
+    )
 
 
-def _restart_step(setup: Setup) -> str:
-    if setup.install in ("windows", "mac"):
+def _restart_step(installation: Installation) -> str:
+    if installation.install in ("windows", "mac"):
         return "Quit the server and start it again"
-    if setup.install == "service":
+    if installation.install == "service":
         return "Restart the service (`sudo systemctl restart ollama`)"
-    if setup.vendor in ("amd", "intel"):
+    if installation.vendor in ("amd", "intel"):
         return "Restart the container (`docker restart NAME`)"
     return Fault.restart_step
 
 
-def _words(setup: Setup) -> dict[str, str]:
-    is_contained, is_nvidia = setup.install in ("container", None), setup.vendor in ("nvidia", None)
+def _words(installation: Installation) -> dict[str, str]:
+    is_contained, is_nvidia = installation.install in ("container", None), installation.vendor in ("nvidia", None)
     monitors = {"amd": "`rocm-smi`", "intel": "`intel_gpu_top`", "apple": "Activity Monitor"}
-    monitor = "Task Manager" if setup.install == "windows" else monitors.get(setup.vendor or "", "")
-    image = "pull the `:rocm` image" if setup.vendor == "amd" else "pull a GPU build of the image again"
+    monitor = "Task Manager" if installation.install == "windows" else monitors.get(installation.vendor or "", "")
+    image = "pull the `:rocm` image" if installation.vendor == "amd" else "pull a GPU build of the image again"
     package = "install it again with its own installer, or add your distribution's CUDA or ROCm package for it"
     restart = ", and start the server again"
     logs = {"windows": "the Event Viewer", "mac": "the Console app"}
     return {
         "nothing": "",
-        "driver": "macOS" if setup.install == "mac" else "the GPU's driver",
+        "driver": "macOS" if installation.install == "mac" else "the GPU's driver",
         "monitor": "`nvidia-smi` on the host" if is_nvidia else monitor,
         "persistence": " `sudo nvidia-smi -pm 1` keeps NVIDIA's driver ready."
-        * (is_nvidia and setup.install != "windows"),
+        * (is_nvidia and installation.install != "windows"),
         "recreate": {
             "container": ", and create the container again",
             None: f"{restart}, or create its container again",
-        }.get(setup.install, restart),
+        }.get(installation.install, restart),
         "not_first": "; do not restart the container first, as it may not start again" * is_contained,
         "reinstall": {"container": image, None: f"{image} or, outside a container, {package}"}.get(
-            setup.install, package
+            installation.install, package
         ),
-        "system_log": logs.get(setup.install or "", "the host's `sudo dmesg`"),
+        "system_log": logs.get(installation.install or "", "the host's `sudo dmesg`"),
     }
 
 
-def _for_the_card(cause: Cause, setup: Setup) -> str:
+def _for_the_card(cause: Cause, installation: Installation) -> str:
     match cause:
         case Cause.NO_GPU:
-            return _no_gpu(setup)
-        case Cause.STARTED_BEFORE_DRIVER if setup.install == "service":
+            return _no_gpu(installation)
+        case Cause.STARTED_BEFORE_DRIVER if installation.install == "service":
             return (
                 "So that it does not recur at boot, have the service wait for the driver: `sudo systemctl edit "
                 "ollama`, and under [Service] add "
                 "`ExecStartPre=-/usr/bin/timeout 60 /bin/sh -c 'until nvidia-smi; do sleep 2; done'`."
-                if setup.vendor in ("nvidia", None)
+                if installation.vendor in ("nvidia", None)
                 else "So that it does not recur at boot, add `ExecStartPre=/bin/sleep 20` to the service."
             )
         case Cause.STARTED_BEFORE_DRIVER:
             return "This happens at boot, or on a busy host.$persistence"
         case Cause.DRIVER_FAULT:
-            return _driver_fault(setup)
-        case Cause.DRIVER_MISMATCH if setup.vendor in ("nvidia", None):
+            return _driver_fault(installation)
+        case Cause.DRIVER_MISMATCH if installation.vendor in ("nvidia", None):
             no_driver = " A container created without `--gpus all` has no driver at all, and can give the same error."
             return (
                 "If the driver was upgraded since the last boot, reboot the host$not_first. Otherwise install a newer "
-                "driver, or use a build for an older CUDA." + no_driver * (setup.install in ("container", None))
+                "driver, or use a build for an older CUDA." + no_driver * (installation.install in ("container", None))
             )
         case Cause.DRIVER_MISMATCH:
             return "Install the vendor's current driver, and reboot."
-        case Cause.UNSUPPORTED_GPU if setup.vendor == "amd":
+        case Cause.UNSUPPORTED_GPU if installation.vendor == "amd":
             override = (
                 " Or set HSA_OVERRIDE_GFX_VERSION to a close target that ROCm supports, such as 10.3.0 for gfx103x or "
                 "11.0.0 for gfx110x."
             )
             other_build = (
-                _VULKAN if setup.runs_ggml else "Use a build of the program for a ROCm that supports this card"
+                _VULKAN if installation.runs_ggml else "Use a build of the program for a ROCm that supports this card"
             )
-            return f"{other_build}.{override * (setup.install != 'windows')}"
-        case Cause.UNSUPPORTED_GPU if setup.install == "mac":
+            return f"{other_build}.{override * (installation.install != 'windows')}"
+        case Cause.UNSUPPORTED_GPU if installation.install == "mac":
             return "Use a newer or an older release, or update macOS. A restart will not help."
         case Cause.UNSUPPORTED_GPU:
             return "Use a newer or an older release that supports this card, or another card. A restart will not help."
-        case Cause.DEVICE_PERMISSION if setup.install == "service":
+        case Cause.DEVICE_PERMISSION if installation.install == "service":
             return "Let its user open /dev/kfd and /dev/dri: `sudo usermod -aG render,video ollama`$recreate."
         case Cause.DEVICE_PERMISSION:
             return (
@@ -166,13 +168,13 @@ def _for_the_card(cause: Cause, setup: Setup) -> str:
     return ""
 
 
-def _no_gpu(setup: Setup) -> str:
-    is_contained = setup.install in ("container", None)
-    if setup.vendor == "apple" or setup.install == "mac":
+def _no_gpu(installation: Installation) -> str:
+    is_contained = installation.install in ("container", None)
+    if installation.vendor == "apple" or installation.install == "mac":
         return "Only Apple silicon has a GPU for this, and only outside Docker. Run the native arm64 build."
     amd = (
         "Check that `rocminfo` lists the card for its user"
-        if setup.install != "windows"
+        if installation.install != "windows"
         else "Install AMD's current driver"
     )
     amd += ", and use the `:rocm` image with `--device /dev/kfd --device /dev/dri`." if is_contained else "."
@@ -184,17 +186,17 @@ def _no_gpu(setup: Setup) -> str:
         if is_contained
         else ", and install NVIDIA's driver if it does not."
     )
-    if not setup.runs_ggml:
+    if not installation.runs_ggml:
         amd = intel = "Pass the card with `--device /dev/dri`, and for ROCm with `--device /dev/kfd` too."
-    if setup.vendor:
-        return {"amd": amd, "intel": intel}.get(setup.vendor, nvidia)
+    if installation.vendor:
+        return {"amd": amd, "intel": intel}.get(installation.vendor, nvidia)
     return f"The log names no card. For NVIDIA: {nvidia} For AMD: {amd} For Intel: {intel}"
 
 
-def _driver_fault(setup: Setup) -> str:
-    if setup.wsl:
+def _driver_fault(installation: Installation) -> str:
+    if installation.wsl:
         return "Run `wsl --shutdown` in Windows. If it returns, update the GPU's driver in Windows, and reboot."
-    if setup.vendor not in ("nvidia", None) or setup.install in ("windows", "mac"):
+    if installation.vendor not in ("nvidia", None) or installation.install in ("windows", "mac"):
         return "Reboot. If it returns, read $system_log, and update $driver."
     return (
         "On the host, check `nvidia-smi` and `sudo dmesg | grep -i nvrm`. After a suspend, stop whatever uses the GPU "

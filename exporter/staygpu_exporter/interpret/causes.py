@@ -7,7 +7,7 @@ from staygpu_exporter.explain import advice
 from staygpu_exporter.interpret.fit import misfit
 from staygpu_exporter.interpret.load import Loading
 from staygpu_exporter.interpret.log_faults import error_fault, failure_fault, fault_of, shortage_fault
-from staygpu_exporter.interpret.logged_run import GUEST_ENGINE, LoggedRun
+from staygpu_exporter.interpret.logged_run import LLAMA_SERVER, LoggedRun
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
@@ -26,7 +26,7 @@ def chose_the_cpu(engine: str | None, loading: Loading) -> bool:
     no_layers = loading.offloaded is not None and not loading.offloaded.gpu_layers
     complained = loading.did_not_fit or loading.shortage or loading.init_failure
     full = loading.free is not None and loading.free < _ROOM_FOR_A_LAYER
-    return engine == GUEST_ENGINE and no_layers and bool(loading.cards) and not (complained or full)
+    return engine == LLAMA_SERVER and no_layers and bool(loading.cards) and not (complained or full)
 
 
 def explain_load(
@@ -39,7 +39,7 @@ def explain_load(
         if where not in ON_GPU:
             return run.gpuless or found
     # llama-server does not log its -ngl, so only its own fitting shows that the split was not chosen.
-    if where is Placement.PARTIAL and (engine != GUEST_ENGINE or loading.did_not_fit):
+    if where is Placement.PARTIAL and (engine != LLAMA_SERVER or loading.did_not_fit):
         return misfit(loading, run.cards_size)
     if where in (*ON_GPU, Placement.UNKNOWN) or (where is Placement.CPU and requested):
         return None
@@ -124,6 +124,6 @@ def explain_error(engine: str | None, run: LoggedRun, entry: LogEntry) -> Fault:
     if engine == GENERIC.name and is_from_cuda and found.cause is Cause.NO_GPU:
         detail = f"{found.detail} A container that has lost its GPU gets the same error."
         return replace(found, detail=detail, advice=advice.LOST_OR_NEVER_GIVEN, worth_a_restart=True)
-    if engine != GUEST_ENGINE and is_from_cuda and found.cause is Cause.NO_GPU and not run.start_is_logged:
+    if engine != LLAMA_SERVER and is_from_cuda and found.cause is Cause.NO_GPU and not run.start_is_logged:
         return replace(found, doubt=_LOST_OR_NEVER_HAD)
     return found

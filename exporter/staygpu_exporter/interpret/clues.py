@@ -6,7 +6,7 @@ from dataclasses import replace
 from staygpu_exporter.interpret.load import is_gpu
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.setup import Install, Setup, Vendor
+from staygpu_exporter.model.installation import Install, Installation, Vendor
 
 _VENDORS: dict[Vendor, re.Pattern[str]] = {
     "amd": re.compile(r"(?i)rocm|amd|radeon"),
@@ -23,23 +23,23 @@ _INSTALLS: dict[Install, re.Pattern[str]] = {
 _WITH_PATHS = (facts.Configured, facts.LoadBegan, facts.DiscoveryProblem)
 
 
-def with_clues(setup: Setup, entry: LogEntry) -> Setup:
+def with_clues(installation: Installation, entry: LogEntry) -> Installation:
     """The first clue of each kind holds."""
     fact = entry.fact
-    if not setup.vendor and (vendor := _vendor_in(fact)):
-        setup = replace(setup, vendor=vendor)
+    if not installation.vendor and (vendor := _vendor_in(fact)):
+        installation = replace(installation, vendor=vendor)
     if isinstance(fact, facts.GpuError) and fact.vendor == "apple":  # Metal runs nowhere else
-        return replace(setup, install="mac")
+        return replace(installation, install="mac")
     if isinstance(fact, facts.RunsAsAService):
-        return replace(setup, install="service")
+        return replace(installation, install="service")
     if isinstance(fact, _WITH_PATHS):
-        if not setup.install:
-            setup = replace(
-                setup, install=next((kind for kind, path in _INSTALLS.items() if path.search(entry.text)), None)
+        if not installation.install:
+            installation = replace(
+                installation, install=next((kind for kind, path in _INSTALLS.items() if path.search(entry.text)), None)
             )
         if "/usr/lib/wsl" in entry.text:
-            setup = replace(setup, wsl=True)
-    return setup
+            installation = replace(installation, wsl=True)
+    return installation
 
 
 def _vendor_in(fact: facts.Fact) -> Vendor | None:

@@ -25,7 +25,7 @@ class Load:
     at: float | None = None  # when it began, where the log has times
     need: int | None = None  # the VRAM that it would take to be wholly on the GPU
     layers_requested: bool = False  # its owner chose to put only some of them there
-    unexplained: bool = False  # it is on the CPU, wholly or partly, and the lines that would say why are missing
+    reason_is_missing: bool = False  # it is on the CPU, wholly or partly, and the lines that would say why are missing
     only_wished: bool = False  # no line says where it went, only where it was meant to go
 
     @property
@@ -185,7 +185,7 @@ class Loading:
         return isinstance(fact, facts.RunnerHasNoGpu) and fact.is_final
 
     @property
-    def is_cut_among_its_weights(self) -> bool:
+    def log_ends_during_load(self) -> bool:
         """The CPU's buffers can come first, so until another line follows them, the card's may be yet to come."""
         meant_for_a_card = bool(self.offloaded and self.offloaded.gpu_layers) and not (self.init_failure or self.no_gpu)
         ends_there = isinstance(self.latest.fact, facts.Weights) and not (self.error or self.shortage)

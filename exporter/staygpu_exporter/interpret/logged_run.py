@@ -7,9 +7,9 @@ from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault
-from staygpu_exporter.model.setup import Vendor
+from staygpu_exporter.model.installation import Vendor
 
-GUEST_ENGINE = "llama-server"  # the others run it as a child, and pass on its lines
+LLAMA_SERVER = "llama-server"  # the others run it as a child, and pass on its lines
 
 
 @dataclass(kw_only=True)

@@ -19,11 +19,11 @@ from staygpu_exporter.interpret.clues import with_clues
 from staygpu_exporter.interpret.fit import misfit, need_of
 from staygpu_exporter.interpret.load import Load, Loading
 from staygpu_exporter.interpret.log_faults import failure_fault, fault_of, shortage_fault
-from staygpu_exporter.interpret.logged_run import GUEST_ENGINE, LoggedRun
+from staygpu_exporter.interpret.logged_run import LLAMA_SERVER, LoggedRun
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault
-from staygpu_exporter.model.setup import Setup
+from staygpu_exporter.model.installation import Installation
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 
 _MOST_MODELS = 64  # a log can name any number of them
@@ -41,12 +41,12 @@ class Revision:
     new: Fault | None
 
 
-Told = Load | Fault | Revision
+LogEvent = Load | Fault | Revision
 
 
 class ServerLog:
-    def __init__(self, setup: Setup | None = None) -> None:
-        self._setup = setup or Setup()
+    def __init__(self, installation: Installation | None = None) -> None:
+        self._installation = installation or Installation()
         self.names: dict[str, str] = {}  # by which users know the models, for their keys
         self.left_a_load_open = False
         self._fingerprint: int | None = None
@@ -60,36 +60,36 @@ class ServerLog:
         self._child: str | None = None
         self._error_is_told = False  # a runner's end is logged several times over
         self._stray_complaint: LogEntry | None = None  # of a load whose start and end the log does not show
-        self._told: list[Told] = []
+        self._events: list[LogEvent] = []
 
     @property
-    def setup(self) -> Setup:
-        vendor = self._setup.vendor or self.run.discovery_vendor
-        return replace(self._setup, vendor=vendor, runs_ggml=self.engine != GENERIC.name)
+    def installation(self) -> Installation:
+        vendor = self._installation.vendor or self.run.discovery_vendor
+        return replace(self._installation, vendor=vendor, runs_ggml=self.engine != GENERIC.name)
 
-    def read(self, entry: LogEntry) -> list[Told]:
+    def read(self, entry: LogEntry) -> list[LogEvent]:
         """The loads that this record ends, and the faults that it shows."""
         if entry.engine and (
-            self.engine in (None, GENERIC.name) or (self.engine == GUEST_ENGINE and entry.engine != GENERIC.name)
+            self.engine in (None, GENERIC.name) or (self.engine == LLAMA_SERVER and entry.engine != GENERIC.name)
         ):
             self.engine = entry.engine
         if not isinstance(entry.fact, facts.AccessLines):
-            self._setup = with_clues(self._setup, entry)
+            self._installation = with_clues(self._installation, entry)
         if self.run.routes_to_children and (ports := _CHILD.findall(entry.prefix)):
             self._turn_to(ports[-1])
         if isinstance(entry.fact, facts.LoadFact):
             self._add_to_load(entry)
-        elif entry.engine == GUEST_ENGINE and (self.engine != GUEST_ENGINE or self.run.routes_to_children):
+        elif entry.engine == LLAMA_SERVER and (self.engine != LLAMA_SERVER or self.run.routes_to_children):
             self._read_child(entry)
         else:
             self._read_server(entry)
         return self._take()
 
-    def end(self) -> list[Told]:
+    def end(self) -> list[LogEvent]:
         """At the end of a log, judge what was left open."""
         loading = self.loading
-        self.left_a_load_open = bool(loading and (loading.is_cut_among_its_weights or not loading.weights))
-        if loading and loading.is_cut_among_its_weights:
+        self.left_a_load_open = bool(loading and (loading.log_ends_during_load or not loading.weights))
+        if loading and loading.log_ends_during_load:
             self.loading = None
         elif loading and loading.is_only_planned and (spill := misfit(loading, self.run.cards_size)):
             self._tell(spill, loading.model)
@@ -105,9 +105,9 @@ class ServerLog:
             self.run.loads.pop(self.loading.model, None)
         self.loading = None
 
-    def _take(self) -> list[Told]:
-        told, self._told = self._told, []
-        return told
+    def _take(self) -> list[LogEvent]:
+        events, self._events = self._events, []
+        return events
 
     def _turn_to(self, child: str | None) -> None:
         if child != self._child:
@@ -122,7 +122,7 @@ class ServerLog:
                 pass
             case facts.LoadBegan() if self.loading and self.loading.arguments and not self.loading.error:
                 pass
-            case facts.LoadFailed() if self.engine != GUEST_ENGINE:
+            case facts.LoadFailed() if self.engine != LLAMA_SERVER:
                 if self.loading:
                     self.loading.error = self.loading.error or entry
                     if self.loading.arguments and not self.loading.model:
@@ -142,7 +142,7 @@ class ServerLog:
             case facts.GpuDiscovered():
                 self._note_gpu(fact)
             # On a host with two vendors' cards, NVIDIA's is the one that is meant.
-            case facts.DiscoveryProblem() if self._setup.vendor != "nvidia" or fact.vendor in ("nvidia", None):
+            case facts.DiscoveryProblem() if self._installation.vendor != "nvidia" or fact.vendor in ("nvidia", None):
                 run.note_problem(entry, fact)
             case facts.ModelNamed():
                 latest = self.run.latest_load
@@ -161,7 +161,9 @@ class ServerLog:
                 self._note_no_gpu(entry)
             case facts.ContextError():
                 self._tell(explain_error(self.engine, self.run, entry))
-            case facts.GpuError(vendor="intel") if self.engine == GENERIC.name and self._setup.vendor == "nvidia":
+            case facts.GpuError(vendor="intel") if (
+                self.engine == GENERIC.name and self._installation.vendor == "nvidia"
+            ):
                 pass  # such programs try each vendor's API in turn
             case facts.CudaError() | facts.GpuError() if self.engine == GENERIC.name:  # such a program has no runner
                 self._tell(explain_error(self.engine, self.run, entry))
@@ -184,7 +186,7 @@ class ServerLog:
     def _note_gpu(self, gpu: facts.GpuDiscovered) -> None:
         run, before = self.run, self._gpuless_before
         if before and before.gpuless and before.settings == run.settings:
-            self._told.append(Revision(before.gpuless, started_too_early(before.gpuless)))
+            self._events.append(Revision(before.gpuless, started_too_early(before.gpuless)))
         if run.only_cpu_runners and not run.discovered_gpu and gpu.library in ("cuda", "rocm"):
             self._tell(fault_of(Cause.BACKEND_MISSING, run.only_cpu_runners))
         self._gpuless_before = None
@@ -203,7 +205,7 @@ class ServerLog:
 
     def _start_run(self, started: facts.ServerStarted) -> None:
         # llama-server sets up CUDA before it announces itself, so those lines belong to the new run.
-        early = self.loading if self.engine == GUEST_ENGINE and self.loading and not self.loading.arguments else None
+        early = self.loading if self.engine == LLAMA_SERVER and self.loading and not self.loading.arguments else None
         if early:
             self.loading = None
         self._end_run()
@@ -287,7 +289,7 @@ class ServerLog:
         found = explain_load(self.engine, self.run, loading, placement, last, requested=requested)
         need = need_of(loading)
         has_sizes = need is not None and loading.free is not None
-        is_its_choice = self.engine == GUEST_ENGINE and isinstance(last.fact, facts.LoadFinished)  # -ngl is not logged
+        is_its_choice = self.engine == LLAMA_SERVER and isinstance(last.fact, facts.LoadFinished)  # -ngl is not logged
         split_is_explained = loading.layers_requested or has_sizes or is_its_choice
         load = Load(
             model=loading.model,
@@ -299,14 +301,14 @@ class ServerLog:
             context=loading.context,
             cpu_requested=requested,
             layers_requested=loading.layers_requested,
-            unexplained=bool(found.doubt) if found else placement is Placement.PARTIAL and not split_is_explained,
+            reason_is_missing=bool(found.doubt) if found else placement is Placement.PARTIAL and not split_is_explained,
             only_wished=bool(loading.wishes_gpu) and placement in ON_GPU,
             cause=found.cause if found else None,
             free=loading.free,
             need=need.total if need else None,
         )
         _remember(run.loads, load.model, load)
-        self._told.append(load)
+        self._events.append(load)
 
         if placement in ON_GPU and load.cause is not Cause.GPU_ACCESS_LOST:
             run.loss, run.fell_back = None, False
@@ -319,7 +321,7 @@ class ServerLog:
         else:
             run.faults.pop(load.model, None)
             # A low verbosity hides placement lines but not errors. No error, then, means that CUDA found a device.
-            run.had_cuda |= placement is Placement.UNKNOWN and bool(loading.arguments) and self.engine != GUEST_ENGINE
+            run.had_cuda |= placement is Placement.UNKNOWN and bool(loading.arguments) and self.engine != LLAMA_SERVER
 
     def _runner_died(self, entry: LogEntry) -> None:
         if self.loading and self.loading.arguments:
@@ -348,13 +350,13 @@ class ServerLog:
         crash = self.run.faults.get(None)
         if not crash or crash.cause is not Cause.RUNNER_CRASH:
             return False
-        self._told.append(Revision(self.run.faults.pop(None), None))
+        self._events.append(Revision(self.run.faults.pop(None), None))
         return True
 
     def _tell(self, found: Fault, model: str | None = None) -> None:
         if self.cpu_only and found.cause in CARD_UNUSABLE:
             return
-        self._told.append(found)
+        self._events.append(found)
         if found.cause is Cause.GPU_ACCESS_LOST:
             self.run.loss = self.run.loss or found
         elif found is not self.run.gpuless:

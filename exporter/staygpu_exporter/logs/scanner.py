@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from staygpu_exporter.logs.patterns import IN_QUOTES, QUOTED
 from staygpu_exporter.model.facts import Fact, LogEntry
-from staygpu_exporter.model.rules import Fields, Line, Message, Rule
+from staygpu_exporter.model.rules import Fields, Line, Record, Rule
 
 # Where a paste dropped its breaks and left no space, a bare value runs into the next line.
 _BARE = r'(?>[^\s"cglt]++|(?!cuda driver |ggml_cuda_init: |(?:llm_)?load_tensors: |time=\d)[cglt])*+'
@@ -70,7 +70,7 @@ class Scanner:
         """`tables` has the rules of each engine. Text that matches one of the `ignored` patterns is passed over."""
         rules = [(engine, rule) for engine, table in tables.items() for rule in table]
         self._lines = [(engine, rule) for engine, rule in rules if isinstance(rule, Line)]
-        self._messages = [(engine, rule) for engine, rule in rules if isinstance(rule, Message)]
+        self._messages = [(engine, rule) for engine, rule in rules if isinstance(rule, Record)]
         patterns = [*(rule.pattern for _, rule in self._lines), *_RECORDS, *ignored, *_QUOTED_VALUES]
         self._any_record, self._record_choices = _any_of(patterns)
         self._any_message, self._message_choices = _any_of([f"(?:{rule.pattern})" for _, rule in self._messages])

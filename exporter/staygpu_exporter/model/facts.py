@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.setup import Vendor
+from staygpu_exporter.model.installation import Vendor
 from staygpu_exporter.text import stamp_seconds
 
 

@@ -23,7 +23,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Message:
+class Record:
     """A `level=... msg=...` record whose msg starts with the pattern. `fact` gets the record's fields."""
 
     pattern: str
@@ -31,4 +31,4 @@ class Message:
     sample: str  # from msg= on
 
 
-Rule = Line | Message
+Rule = Line | Record

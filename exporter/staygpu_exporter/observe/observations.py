@@ -15,8 +15,8 @@ from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault
+from staygpu_exporter.model.installation import Installation
 from staygpu_exporter.model.readings import Access, ActivityReading, ApiReading, Probe, ProbeReading
-from staygpu_exporter.model.setup import Setup
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.observe.first_discovery import FirstDiscovery
 from staygpu_exporter.observe.room import FreeHistory
@@ -35,7 +35,7 @@ class Observations:
         self.container, self.trust_log = container, trust_log
         self.first_seen_at = now
 
-        self.log = ServerLog(Setup(install="container", vendor="nvidia" if container.wants_gpu else None))
+        self.log = ServerLog(Installation(install="container", vendor="nvidia" if container.wants_gpu else None))
         self.log.engine = dialect_of(container.engine).name
         # Another program's log is followed from now on only, so its earlier use of the GPU is taken as given.
         self.backlog_read = not container.engine.is_server

@@ -8,7 +8,7 @@ from staygpu.commands.diagnose_report import json_report, text_report
 from staygpu_exporter.diagnose.verdict import diagnose
 from staygpu_exporter.explain.advice import tailor
 from staygpu_exporter.model.fault import Cause, Fault
-from staygpu_exporter.model.setup import Setup
+from staygpu_exporter.model.installation import Installation
 from tests.harness import LOGS
 
 R = "time=2026-02-10T09:00:00Z level=INFO source=s.go:1 msg="
@@ -254,7 +254,7 @@ def test_the_cause_and_advice_that_fits(lines, cause, says, never):
 @pytest.mark.parametrize("vendor", ["amd", "intel", None])
 @pytest.mark.parametrize("runs_ggml", [True, False])
 def test_advice_to_pass_a_device_warns_that_a_missing_one_stops_the_container(vendor, runs_ggml):
-    advice = tailor(Fault(cause=Cause.NO_GPU), Setup(vendor=vendor, runs_ggml=runs_ggml)).advice
+    advice = tailor(Fault(cause=Cause.NO_GPU), Installation(vendor=vendor, runs_ggml=runs_ggml)).advice
     assert ("--device /dev/dri" in advice, advice.count("the container will not start")) == (True, 1)
 
 

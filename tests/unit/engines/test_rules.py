@@ -8,7 +8,7 @@ from staygpu_exporter.engines.ggml import rules as ggml
 from staygpu_exporter.engines.gin import read_requests
 from staygpu_exporter.logs.scanner import Scanner
 from staygpu_exporter.model import facts
-from staygpu_exporter.model.rules import Message
+from staygpu_exporter.model.rules import Record
 from tests.unit.engines.meanings import MEANINGS
 
 RECORD = "time=2026-01-05T10:00:00.000Z level=INFO source=server.go:1 "
@@ -21,7 +21,7 @@ def facts_in(text):
 
 @pytest.mark.parametrize(("engine", "rule"), RULES, ids=[rule.sample[:50] for _, rule in RULES])
 def test_each_sample_is_read_by_its_own_rule_and_means_what_it_says(engine, rule):
-    line = f"{RECORD}{rule.sample}\n" if isinstance(rule, Message) else f"{rule.sample}\n"
+    line = f"{RECORD}{rule.sample}\n" if isinstance(rule, Record) else f"{rule.sample}\n"
     meanings = [meaning for words, meaning in MEANINGS.items() if words in rule.sample]
     assert len(meanings) == 1, "give this sample one row in tests/unit/engines/meanings.py"
     kind, fields = meanings[0]
@@ -32,17 +32,17 @@ def test_each_sample_is_read_by_its_own_rule_and_means_what_it_says(engine, rule
 
 @pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
 def test_an_engine_reads_on_past_the_lines_of_every_other(engine):
-    others = "".join(f"{RECORD * isinstance(rule, Message)}{rule.sample}\n" for _, rule in RULES)
+    others = "".join(f"{RECORD * isinstance(rule, Record)}{rule.sample}\n" for _, rule in RULES)
     own = engine.rules[0].sample
     *_, last = scanner(engine).scan(
-        f"{others}level=info msg=hello\n{RECORD * isinstance(engine.rules[0], Message)}{own}"
+        f"{others}level=info msg=hello\n{RECORD * isinstance(engine.rules[0], Record)}{own}"
     )
     assert (last.engine, last.line) == (engine.name, others.count("\n") + 2)
 
 
 def test_each_line_rule_starts_with_a_literal():
     """The regex engine can skip ahead only if every choice does. Otherwise the scan takes twice as long."""
-    patterns = [rule.pattern for _, rule in RULES if not isinstance(rule, Message)]
+    patterns = [rule.pattern for _, rule in RULES if not isinstance(rule, Record)]
     assert [pattern for pattern in patterns if re._parser.parse(pattern)[0][0] is not re._parser.LITERAL] == []
 
 

@@ -8,8 +8,8 @@ from staygpu_exporter.engines import cuda
 from staygpu_exporter.logs.patterns import QUOTED
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.rules import Fields, Line, Message, Rule
-from staygpu_exporter.model.setup import Vendor
+from staygpu_exporter.model.installation import Vendor
+from staygpu_exporter.model.rules import Fields, Line, Record, Rule
 from staygpu_exporter.text import integer_in, plain, size_in
 
 _HIDES_GPUS = re.compile(r"CUDA_VISIBLE_DEVICES:-1\b|OLLAMA_LLM_LIBRARY:cpu")
@@ -123,8 +123,8 @@ def _integrated_dropped(fields: Fields) -> facts.Fact:
     return facts.DiscoveryProblem(Cause.GPU_DISABLED, _INTEGRATED, detail=detail, weak=True)
 
 
-def _problem(pattern: str, problem: facts.DiscoveryProblem, sample: str) -> Message:
-    return Message(pattern, lambda _: problem, f'msg="{sample}"')
+def _problem(pattern: str, problem: facts.DiscoveryProblem, sample: str) -> Record:
+    return Record(pattern, lambda _: problem, f'msg="{sample}"')
 
 
 def _of(vendor: Vendor | None, cause: Cause, cure: str = "", *, weak: bool = False) -> facts.DiscoveryProblem:
@@ -145,21 +145,21 @@ RULES: tuple[Rule, ...] = (
         lambda: _integrated_dropped(defaultdict(str)),
         "dropping integrated GPU; to enable it",
     ),
-    Message("server config", lambda f: _configured(f["env"]), 'msg="server config" env="map[OLLAMA_LLM_LIBRARY:cpu]"'),
-    Message(
+    Record("server config", lambda f: _configured(f["env"]), 'msg="server config" env="map[OLLAMA_LLM_LIBRARY:cpu]"'),
+    Record(
         "user overr[io]de visible devices",
         _devices_overridden,
         'msg="user overrode visible devices" CUDA_VISIBLE_DEVICES=-1',
     ),
-    Message(r"Listening on \S+ \(version", _started, 'msg="Listening on [::]:11434 (version 0.9.0)"'),
-    Message("Dynamic LLM libraries", _runners_listed, 'msg="Dynamic LLM libraries" runners="[cpu cpu_avx]"'),
-    Message("inference compute", _discovered, 'msg="inference compute" library=cuda name="NVIDIA L4" total="22 GiB"'),
-    Message(
+    Record(r"Listening on \S+ \(version", _started, 'msg="Listening on [::]:11434 (version 0.9.0)"'),
+    Record("Dynamic LLM libraries", _runners_listed, 'msg="Dynamic LLM libraries" runners="[cpu cpu_avx]"'),
+    Record("inference compute", _discovered, 'msg="inference compute" library=cuda name="NVIDIA L4" total="22 GiB"'),
+    Record(
         "vram-based default context",
         _default_context,
         'msg="vram-based default context" total_vram="23.6 GiB" default_num_ctx=32768',
     ),
-    Message(
+    Record(
         "no compatible GPUs were discovered|no GPU detected",
         lambda _: facts.NothingDiscovered(),
         'msg="no compatible GPUs were discovered"',
@@ -169,7 +169,7 @@ RULES: tuple[Rule, ...] = (
         _TIMED_OUT,
         "llama-server GPU discovery watchdog timed out",
     ),
-    Message(
+    Record(
         r"[Uu]nable to load (?:cuda|nvcuda)|failure during (?:llama-server )?GPU discovery",
         _library_failed,
         'msg="Unable to load cudart library libcuda.so: cuda driver library init failure: 804"',
@@ -199,12 +199,12 @@ RULES: tuple[Rule, ...] = (
         ),
         "CPU does not have minimum vector extensions, GPU inference disabled",
     ),
-    Message(
+    Record(
         "amdgpu devices detected but permission problems",
         _amd_blocked,
         'msg="amdgpu devices detected but permission problems block access" error="open /dev/kfd: permission denied"',
     ),
-    Message(
+    Record(
         r"dropping ROCm device|amdgpu (?:\[\d+\] )?(?:gfx\w+ )?(?:is not supported|too old)",
         _amd_unsupported,
         'msg="amdgpu is not supported" gpu=0 gpu_type=gfx1032',
@@ -217,7 +217,7 @@ RULES: tuple[Rule, ...] = (
         _of("amd", Cause.BACKEND_MISSING, weak=True),
         "amdgpu detected, but no compatible rocm library found.  Please install ROCm",
     ),
-    Message(
+    Record(
         r"unsupported Radeon iGPU detected|amdgpu (?:\[\d+\] )?appears to be an iGPU",
         _radeon_skipped,
         'msg="unsupported Radeon iGPU detected skipping" total="512.0 MiB"',
@@ -230,12 +230,12 @@ RULES: tuple[Rule, ...] = (
         _of("amd", Cause.GPU_DISABLED, "Correct or remove HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES$recreate."),
         "filtering out device per user request",
     ),
-    Message(
+    Record(
         "removing unsupported or overlapping GPU|filtering device which didn't fully init",
         _filtered_out,
         'msg="removing unsupported or overlapping GPU combination" compute=gfx1031',
     ),
-    Message(
+    Record(
         "dropping integrated GPU",
         _integrated_dropped,
         'msg="dropping integrated GPU; to enable, set OLLAMA_IGPU_ENABLE=1" description="Intel(R) Graphics"',

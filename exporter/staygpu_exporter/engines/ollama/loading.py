@@ -7,7 +7,7 @@ from staygpu_exporter.engines.ggml.arguments import model_key, read_arguments
 from staygpu_exporter.logs.patterns import QUOTED, SIZE
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import RunnerArguments
-from staygpu_exporter.model.rules import Fields, Line, Message, Rule
+from staygpu_exporter.model.rules import Fields, Line, Record, Rule
 from staygpu_exporter.text import integer_in, plain, size_in, sizes_in
 
 _NO_CONTEXT = r"failed to get (?:primary )?device context (\d{1,4})"
@@ -102,12 +102,12 @@ _REFRESH: tuple[Rule, ...] = (
         )
         for library in ("cuda driver library", "nvcuda")
     ),
-    Message(
+    Record(
         "error looking up nvidia GPU memory",
         _first_lookup_failed,
         'msg="error looking up nvidia GPU memory" error="cuda driver library failed to get device context 801"',
     ),
-    Message(
+    Record(
         "unable to refresh free memory|llama-server VRAM tracking: no per-device",
         lambda _: facts.RefreshFailed(),
         'msg="unable to refresh free memory, using old values"',
@@ -115,64 +115,64 @@ _REFRESH: tuple[Rule, ...] = (
 )
 
 _LOADING: tuple[Rule, ...] = (
-    Message(
+    Record(
         "starting (?:runner|llama.server)$",
         _runner_started,
         'msg="starting runner" cmd="/usr/bin/ollama runner --model /blobs/sha256-5e5e5e5e5e5e --port 40333"',
     ),
-    Message(
+    Record(
         "starting mlx runner subprocess",
         lambda f: facts.LoadBegan(RunnerArguments(model_key(f["model"]))),
         'msg="starting mlx runner subprocess" model=gemma4:mlx port=40333',
     ),
-    Message(
+    Record(
         "system memory$",
         lambda f: facts.HostMemory(sum(sizes_in(f"{f['free']} {f['free_swap']}"))) if f["free"] else None,
         'msg="system memory" total="7.9 GiB" free="4.3 GiB" free_swap="10.7 GiB"',
     ),
-    Message(
+    Record(
         "gpu memory$",
         lambda f: facts.Planned(
             cuda=f["library"].lower() == "cuda", free=tuple(sizes_in(f["free"])[:1]), overhead=size_in(f["overhead"])
         ),
         'msg="gpu memory" id=0 library=CUDA available="7.6 GiB" free="8.0 GiB"',
     ),
-    Message(
+    Record(
         r"offload(?: to \w+)?$",
         _offload_planned,
         'msg="offload to cuda" layers.requested=-1 layers.model=33 layers.offload=32 memory.available="[6.5 GiB]"',
     ),
-    Message(
+    Record(
         "loading model$",
         lambda f: facts.Planned(requested_layers=integer_in(f["requested"]), layers=integer_in(f["model layers"])),
         'msg="loading model" "model layers"=5 requested=0',
     ),
-    Message("load$", _layout_planned, 'msg=load request="{Operation:commit GPULayers:[] MainGPU:0}"'),
-    Message(
+    Record("load$", _layout_planned, 'msg=load request="{Operation:commit GPULayers:[] MainGPU:0}"'),
+    Record(
         "$",
         lambda f: facts.ModelTitle(plain(f["name"] or f["architecture"], 60)) if f["architecture"] else None,
         'msg="" architecture=llama file_type=Q4_0 name=tiny',
     ),
-    Message("starting go runner", lambda _: facts.SummaryIsEstimate(), 'msg="starting go runner"'),
-    Message(r"offloaded \d{1,4}/\d{1,4} layers to GPU", _offloaded, 'msg="offloaded 0/29 layers to GPU"'),
-    Message(
+    Record("starting go runner", lambda _: facts.SummaryIsEstimate(), 'msg="starting go runner"'),
+    Record(r"offloaded \d{1,4}/\d{1,4} layers to GPU", _offloaded, 'msg="offloaded 0/29 layers to GPU"'),
+    Record(
         "model weights$",
         lambda f: facts.Weights(f["device"] or f["buffer"] or "CPU", size_in(f["size"]) or 0, from_loader=False),
         'msg="model weights" device=CUDA0 size="2.0 GiB"',
     ),
-    Message("kv cache$|compute graph$", _working_buffer, 'msg="kv cache" device=CPU size="8.0 MiB"'),
-    Message("system$", _backends_listed, "msg=system CPU.0.AVX2=1 CUDA.0.ARCHS=500,600 compiler=cgo(gcc)"),
-    Message(
+    Record("kv cache$|compute graph$", _working_buffer, 'msg="kv cache" device=CPU size="8.0 MiB"'),
+    Record("system$", _backends_listed, "msg=system CPU.0.AVX2=1 CUDA.0.ARCHS=500,600 compiler=cgo(gcc)"),
+    Record(
         "template selection|finished setting up",
         _named,
         'msg="template selection" model=registry.ollama.ai/library/tiny:latest',
     ),
-    Message(
+    Record(
         "model layout did not fit",
         lambda _: facts.DidNotFit(),
         'msg="model layout did not fit, applying backoff" backoff=0.10',
     ),
-    Message(
+    Record(
         "(?:llama runner|llama-server) started in|mlx runner is ready",
         lambda _: facts.LoadFinished(),
         'msg="llama runner started in 0.25 seconds"',
@@ -180,17 +180,17 @@ _LOADING: tuple[Rule, ...] = (
 )
 
 _FAILURES: tuple[Rule, ...] = (
-    Message(
+    Record(
         "model request too large for system",
         _too_large,
         'msg="model request too large for system" requested="38.0 GiB" available=15032385536',
     ),
-    Message(
+    Record(
         "client connection closed before (?:llama-)?server finished loading",
         lambda _: facts.LoadAbandoned(),
         'msg="client connection closed before server finished loading, aborting load"',
     ),
-    Message(
+    Record(
         "error loading llama server|NewLlamaServer failed|failed to create server$|Load failed",
         lambda f: facts.LoadAbandoned() if "context canceled" in f["error"] else facts.LoadFailed(f["error"]),
         'msg="Load failed" error="llama-server process has terminated: exit status 1"',
@@ -216,17 +216,17 @@ _FAILURES: tuple[Rule, ...] = (
         lambda: facts.LoadFailed("llama-server binary not found"),
         "error starting llama-server: llama-server binary not found (checked: /usr/lib/ollama/llama-server)",
     ),
-    Message(
+    Record(
         "runtime OOM detected",
         lambda _: facts.CudaError(cuda.code_of("out of memory")),
         'msg="runtime OOM detected; expiring loaded models to clear memory before next request"',
     ),
-    Message(
+    Record(
         "(?:llama runner|llama-server) (?:terminated|process no longer running)|post predict",
         _died,
         'msg="llama runner terminated" error="exit status 2"',
     ),
-    Message(
+    Record(
         "llama-server completion error",
         lambda f: facts.RunnerDied() if re.search("EOF|connection re", f["error"]) else None,
         'msg="llama-server completion error" error="unexpected EOF"',
@@ -239,7 +239,7 @@ _TRAFFIC: tuple[Rule, ...] = (
         facts.AccessLines,
         '[GIN] 2026/02/10 - 08:30:00 | 200 |  1.204881322s |      172.18.0.3 | POST     "/api/chat"',
     ),
-    Message(
+    Record(
         r"downloading [0-9a-f]{12} in",
         lambda _: facts.PullBegan(),
         'msg="downloading c5ad996bda6e in 16 100 MB part(s)"',

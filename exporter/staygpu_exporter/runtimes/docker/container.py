@@ -1,7 +1,7 @@
 """What `docker inspect` says about a container, as a Container. No I/O."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from staygpu_exporter.engines.catalog import engine_named, engine_of, is_set_to_the_cpu
 from staygpu_exporter.model.container import Container
@@ -20,11 +20,10 @@ _OWNERS = {
 
 
 @dataclass(frozen=True)
-class DockerHost:
-    """What is true of the host and of the sidecar's place on it."""
+class SidecarNetwork:
+    """Where the sidecar stands, which decides the addresses at which it can reach a server."""
 
-    platform: Platform = field(default_factory=Platform)
-    own_networks: Mapping[str, Network] | None = None  # None where the sidecar shares the host's network
+    networks: Mapping[str, Network] | None = None  # None where the sidecar shares the host's network
     same_machine: bool = True  # as the daemon
 
 
@@ -80,7 +79,11 @@ def _asks_for_nvidia(request: DeviceRequest) -> bool:
 
 
 def read_container(
-    details: Details, network_owner: Details, around: DockerHost, recognised: Engine | None = None
+    details: Details,
+    network_owner: Details,
+    platform: Platform,
+    sidecar: SidecarNetwork,
+    recognised: Engine | None = None,
 ) -> Container:
     """`network_owner` is the container itself, unless it shares another's network."""
     state, engine, grant = details.state, recognised or engine_in(details), grant_of(details)
@@ -104,13 +107,13 @@ def read_container(
         log_since=max(started - NANOSECONDS, (min(finished, started) + started) // 2),
         tty=details.config.tty,
         own_network=network_owner is details and details.host_config.network_mode != "host",
-        api_urls=tuple(_api_urls(network_owner, port, around)) if port else (),
+        api_urls=tuple(_api_urls(network_owner, port, sidecar)) if port else (),
         api_port=port,
         mode=details.config.labels.get("staygpu.mode"),
         unrestartable=why_unrestartable(details),
         stops_within=max(details.config.stop_timeout, 10) + 15,
         grant=grant,
-        platform=around.platform,
+        platform=platform,
         pid=state.pid,
         doubtful_label=doubtful_value(details.config.labels),
     )
@@ -122,11 +125,11 @@ def why_unrestartable(details: Details) -> str | None:
     return next((why for label, why in _OWNERS.items() if label in details.config.labels), None)
 
 
-def _api_urls(details: Details, port: int, around: DockerHost) -> Iterator[str]:
+def _api_urls(details: Details, port: int, sidecar: SidecarNetwork) -> Iterator[str]:
     """Shared networks come first. The host is the loopback or, from a container, the gateway."""
-    own, networks = around.own_networks, details.network_settings.networks
+    own, networks = sidecar.networks, details.network_settings.networks
     gateways = [network.gateway for network in (own or {}).values() if network.gateway]
-    host = gateways[:1] if own is not None else ["127.0.0.1"] if around.same_machine else []
+    host = gateways[:1] if own is not None else ["127.0.0.1"] if sidecar.same_machine else []
     if details.host_config.network_mode == "host":
         yield from (f"http://{address}:{port}" for address in host)
     for name in sorted(networks, key=lambda name: name not in (own or {})):

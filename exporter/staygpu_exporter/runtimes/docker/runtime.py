@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.host.processes import device_mounts, own_container_id
@@ -15,7 +16,7 @@ from staygpu_exporter.model.grant import Mount, Platform
 from staygpu_exporter.model.readings import ContainerUpdated, Listing, Reading, Usage
 from staygpu_exporter.runtimes.docker.answers import Actor, Details, Info, Summary, Version
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path
-from staygpu_exporter.runtimes.docker.container import DockerHost, engine_in, read_container
+from staygpu_exporter.runtimes.docker.container import SidecarNetwork, engine_in, read_container
 from staygpu_exporter.runtimes.docker.recognition import Recognizer
 from staygpu_exporter.runtimes.docker.selection import SERVICE, Selector
 from staygpu_exporter.text import NANOSECONDS, version_in
@@ -46,7 +47,10 @@ class DockerRuntime:
         own = self._selector.try_inspect(names[self._own_id]) if self._own_id in names else None
         selection = self._selector.select(summaries, own, self._own_id)
 
-        host, chosen = self._host(own), [*selection.servers, *selection.others, *([own] if own else [])]
+        platform = self._platform = self._platform or self._read_platform()
+        networks = own.network_settings.networks if own and own.host_config.network_mode != "host" else None
+        read = partial(self._read, platform, SidecarNetwork(networks, self._api.address.startswith("unix:")))
+        chosen = [*selection.servers, *selection.others, *([own] if own else [])]
         self._mounts = {
             each.run: self._mounts.get(each.run) or device_mounts(each.state.pid, each.id) for each in chosen
         }
@@ -58,13 +62,13 @@ class DockerRuntime:
             ]
             self._recognised = self._recognizer.engines_in(unknown)
         watched = (
-            *(self._read(details, host) for details in selection.servers),
-            *(replace(self._read(details, host), only_by_watch_all=True) for details in selection.others),
+            *map(read, selection.servers),
+            *(replace(read(details), only_by_watch_all=True) for details in selection.others),
         )
         return Listing(
             watched=watched,
             names=names | {container.id: container.name for container in watched},
-            own=self._read(own, host) if own else None,
+            own=read(own) if own else None,
             own_comes_back=bool(
                 own and own.host_config.restart_policy.name not in ("", "no") and "staygpu" in own.command
             ),
@@ -73,11 +77,6 @@ class DockerRuntime:
             opted_out=tuple(selection.opted_out),
             warnings=tuple(selection.warnings),
         )
-
-    def _host(self, own: Details | None) -> DockerHost:
-        self._platform = self._platform or self._read_platform()
-        own_networks = own.network_settings.networks if own and own.host_config.network_mode != "host" else None
-        return DockerHost(self._platform, own_networks, self._api.address.startswith("unix:"))
 
     def _read_platform(self) -> Platform:
         version, info = Version(), Info()
@@ -93,12 +92,11 @@ class DockerRuntime:
             has_cdi_gpus=any(device.id.startswith("nvidia.com/gpu=") for device in info.discovered_devices),
         )
 
-    def _read(self, details: Details, host: DockerHost) -> Container:
+    def _read(self, platform: Platform, sidecar: SidecarNetwork, details: Details) -> Container:
         recognised = self._recognised.get(details.run)
         kind, _, other = details.host_config.network_mode.partition(":")
-        container = read_container(
-            details, (kind == "container" and self._selector.try_inspect(other)) or details, host, recognised
-        )
+        network_owner = (kind == "container" and self._selector.try_inspect(other)) or details
+        container = read_container(details, network_owner, platform, sidecar, recognised)
         url = self._api_urls.get(container.name) or self._api_urls.get(details.config.labels.get(SERVICE, ""))
         grant = replace(container.grant, mounts=self._mounts[details.run])
         dependents = self._selector.inventory.dependents_of(container.id, container.name)

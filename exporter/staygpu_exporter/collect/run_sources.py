@@ -27,7 +27,7 @@ _MOST_MODELS = 64
 _PROBE_TIMEOUT, _LONGEST_PROBE_PAUSE = 25, 900
 
 
-class Questions:
+class RunSources:
     def __init__(self, runtime: Runtime, driver: Driver, connect: Connect, clock: Clock) -> None:
         self._runtime, self._driver, self._connect, self._clock = runtime, driver, connect, clock
         self._call: Call | None = None

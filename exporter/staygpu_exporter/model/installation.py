@@ -8,7 +8,7 @@ Install = Literal["container", "service", "windows", "mac"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class Installation:
     """None where nothing has shown it."""
 
     vendor: Vendor | None = None

@@ -8,13 +8,13 @@ from staygpu_exporter.host.processes import device_mounts
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.readings import Access
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path
-from staygpu_exporter.runtimes.docker.container import DockerHost, read_container
+from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_watchdog.remedies.guard.devices import CannotGuardError
 from staygpu_watchdog.remedies.guard.guards import Guard
 from staygpu_watchdog.remedies.restart.trial import trial
 
 
-def rehearse(api: DockerApi, own: Container, guard: Guard) -> Iterator[tuple[bool | None, str]]:
+def check_the_guard(api: DockerApi, own: Container, guard: Guard) -> Iterator[tuple[bool | None, str]]:
     """Each step's result: whether it went as it must, or None where either way is right. Raises SourceError."""
     template = api.inspect(own.name)
     environment = [entry for entry in template.config.env if entry.startswith(("NVIDIA_", "PATH="))]
@@ -33,7 +33,7 @@ def rehearse(api: DockerApi, own: Container, guard: Guard) -> Iterator[tuple[boo
             return
         yield True, "`docker update` takes its GPU, and the probe sees that."
         details = api.inspect(name)
-        container = read_container(details, details, DockerHost(own.platform))
+        container = read_container(details, details, own.platform, SidecarNetwork())
         grant = replace(container.grant, mounts=device_mounts(container.pid, container.id))
         try:
             yield guard(replace(container, grant=grant), apply=True) and opens(), "The guard gives the GPU back."
