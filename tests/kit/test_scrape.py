@@ -1,12 +1,11 @@
 """tests/fixtures/scrape.txt holds the names and labels that users depend on. REGENERATE=1 writes it anew."""
 
 import os
-from dataclasses import replace
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from staygpu import VERSION
-from staygpu.web.scrape import Scraper
+from staygpu.web.scrape import scrape
 from tests.harness import PROJECT, fetch, run, until
 from tests.harness.fixtures import needs
 from tests.harness.scene import scene
@@ -15,16 +14,10 @@ GOLDEN = PROJECT / "tests/fixtures/scrape.txt"
 
 
 def test_the_scrape_is_the_golden_one():
-    text = Scraper().scrape(*scene()).replace(f'version="{VERSION}"', 'version="x"')
+    text = scrape(*scene()).replace(f'version="{VERSION}"', 'version="x"')
     if os.environ.get("REGENERATE"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text()
-
-
-def test_a_scrape_keeps_nothing_stale_from_the_one_before():
-    scraper, (snapshot, report) = Scraper(), scene()
-    for each in (scene(), (replace(snapshot, at=1.0, host=None), report), scene("other", "tiny"), scene()):
-        assert scraper.scrape(*each) == Scraper().scrape(*each)
 
 
 def test_promtool_passes_it_and_that_of_the_real_program(start):
@@ -37,7 +30,7 @@ def test_promtool_passes_it_and_that_of_the_real_program(start):
 
 def test_a_name_stays_one_label_value():
     name = 'a"} 1\nstaygpu_forged{x="\\'
-    families = text_string_to_metric_families(Scraper().scrape(*scene(model=name)))
+    families = text_string_to_metric_families(scrape(*scene(model=name)))
     assert {sample.labels.get("model") for family in families for sample in family.samples} == {name, None}
 
 

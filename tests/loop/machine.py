@@ -3,6 +3,7 @@
 import itertools
 from datetime import UTC, datetime
 
+from staygpu.notify.sender import Failure
 from staygpu_exporter.clock import Boot, Clock
 from staygpu_exporter.engines.ggml.arguments import model_key
 from staygpu_exporter.model.errors import NotFoundError, SourceError
@@ -162,7 +163,7 @@ class Machine(Restarter):
 
     def send(self, destination, message):
         if destination.url in self.down:
-            return "it cannot be reached"
+            return Failure("it cannot be reached")
         return self.messages.append((destination.url, message))
 
     def restart(self, container):

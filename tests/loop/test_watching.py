@@ -3,9 +3,11 @@
 import pytest
 
 from staygpu_exporter.engines import catalog
+from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import HostReading
+from staygpu_exporter.model.rules import Line
 from staygpu_exporter.text import GIB
 from tests.loop.ollama import NO_CARD, NO_CONTEXT, RECORD, ROCM, Loaded
 
@@ -139,10 +141,14 @@ def test_a_slow_nvml_makes_no_second_incident_after_a_restart_of_the_sidecar(mac
     assert (rig.run(10).container()["state"], rig.value("faults_total", cause="driver_mismatch")) == ("degraded", 1)
 
 
-def test_an_engine_that_brings_no_rules_has_its_log_read_like_any_other_programs(machine, watch, monkeypatch):
-    monkeypatch.setattr(catalog, "ENGINES", (Engine(name="vllm", image="vllm/vllm-openai"), *catalog.ENGINES))
+@pytest.mark.parametrize("rules", [(), (Line("Started server process", facts.ServerStarted, ""),)], ids=len)
+def test_an_engine_that_does_not_run_llama_cpp_has_pytorchs_errors_read(machine, watch, monkeypatch, rules):
+    vllm = Engine(name="vllm", image="vllm/vllm-openai", rules=rules)
+    monkeypatch.setattr(catalog, "ENGINES", (vllm, *catalog.ENGINES))
     box, rig = machine.add(image="vllm/vllm-openai", discovery=()), watch()
-    box.print("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB")
+    box.print("Started server process", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB")
     seen = rig.run(30).container()
     (finding,) = seen["findings"]
-    assert (seen["engine"], finding["cause"], "num_ctx" in finding["advice"]) == ("vllm", "vram_exhausted", False)
+    assert seen["engine"] == "vllm"
+    assert finding["cause"] == "vram_exhausted"
+    assert "num_ctx" not in finding["advice"]

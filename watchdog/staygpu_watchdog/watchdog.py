@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from staygpu_exporter.gpus.nvidia.probe import NO_NODES
 from staygpu_exporter.model.change import Notice
 from staygpu_exporter.model.checks import Checks
 from staygpu_exporter.model.container import Container, RunId
@@ -111,7 +110,7 @@ class Watchdog:
             ):
                 self._draining_since[drain] = since
             if Step.PREFLIGHT in decision.steps:
-                had_nodes = seen.probe is None or seen.probe.detail != NO_NODES
+                had_nodes = not (seen.probe and seen.probe.has_no_nodes)
                 self._preflights.start(seen.container, snapshot.host, had_nodes=had_nodes)
             if Step.TRY_DISCOVERY in decision.steps:
                 self._preflights.start_discovery(seen.container)

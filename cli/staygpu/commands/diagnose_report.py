@@ -33,7 +33,7 @@ def json_report(diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         "schema_version": 1,
         "verdict": diagnosis.verdict,
-        "engine": diagnosis.engine,
+        "engine": diagnosis.engine and diagnosis.engine.name,
         "version": diagnosis.version,
         "state": diagnosis.state,
         "restart_helps": diagnosis.restart_helps,
@@ -76,8 +76,8 @@ def _finding_json(found: FaultGroup) -> dict[str, Any]:
 def text_report(diagnosis: Diagnosis) -> Iterator[str]:
     heading = paragraph(f"{diagnosis.verdict.upper()}: {_verdict(diagnosis)}")
     yield click.style(heading, fg=_COLOURS[diagnosis.verdict], bold=True)
-    if diagnosis.engine not in (None, "generic"):
-        yield f"Server: {diagnosis.engine} {diagnosis.version or '(version not shown)'}"
+    if diagnosis.engine and diagnosis.engine.is_known:
+        yield f"Server: {diagnosis.engine.name} {diagnosis.version or '(version not shown)'}"
     if diagnosis.may_be_lost:
         yield paragraph(_MAY_BE_LOST)
     if diagnosis.loads:
@@ -99,7 +99,7 @@ def _verdict(diagnosis: Diagnosis) -> str:
     said = "Each model went to the GPU, or to the CPU by request."
     if Placement.PARTIAL in placements:
         said += " One that is partly on the CPU is slower: free more VRAM, or use a smaller model or context."
-    if Placement.CPU in placements and diagnosis.engine == "llama-server":
+    if Placement.CPU in placements and diagnosis.engine and diagnosis.engine.is_runner:
         said += " Older builds of llama-server use the CPU unless they are given `-ngl 99`."
     return said
 

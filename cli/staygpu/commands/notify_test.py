@@ -21,9 +21,9 @@ def command(notify: tuple[str, ...], notify_file: str | None) -> int:
     if not (destinations := read_destinations(notify, notify_file)):
         raise click.UsageError("There is no URL to notify. Set STAYGPU_NOTIFY, --notify or --notify-file.")
     with ThreadPoolExecutor(4) as pool:
-        problems = list(pool.map(lambda destination: send(destination, _MESSAGE), destinations))
-    for destination, problem in zip(destinations, problems, strict=True):
-        click.echo(f"{destination.name}: " + (f"FAILED, as {problem}." if problem else "sent."))
-    if any(problem and "reached" in problem for problem in problems):
+        failures = list(pool.map(lambda destination: send(destination, _MESSAGE), destinations))
+    for destination, failure in zip(destinations, failures, strict=True):
+        click.echo(f"{destination.name}: " + (f"FAILED, as {failure.reason}." if failure else "sent."))
+    if any(failure and failure.is_unreachable for failure in failures):
         click.echo("Inside a container, localhost is that container and not the host.")
-    return int(any(problems))
+    return int(any(failures))

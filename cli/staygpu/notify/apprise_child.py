@@ -1,7 +1,7 @@
 """Sends one message to one URL, in a process of its own: Apprise takes tens of megabytes, and a service can hang.
 
-Standard input has the URL and the message as JSON, and without a message the URL is only checked. The answer is empty
-or a short reason. Apprise's own words are never passed on, since they quote the URL.
+Standard input has the URL and the message as JSON, and without a message the URL is only checked. The answer is null
+or the fields of a `sender.Failure`. Apprise's own words are never passed on, since they quote the URL.
 """
 
 import io
@@ -16,22 +16,25 @@ from typing import Any
 import apprise
 
 
-def _send(request: dict[str, Any]) -> str:
+def _send(request: dict[str, Any]) -> dict[str, Any] | None:
     if not (service := apprise.Apprise.instantiate(request["url"])):
-        return "Apprise does not accept this URL"
+        return {"reason": "Apprise does not accept this URL", "is_final": True}
     # If the sidecar has died meanwhile, its successor sends the message.
     if "body" not in request or os.getppid() != request["parent"]:
-        return ""
+        return None
     if "rto=" not in request["url"]:  # after Apprise's own four seconds, a slow service would get the message twice
         service.socket_read_timeout = request["timeout"]
     complaints = io.StringIO()
     apprise.logger.addHandler(logging.StreamHandler(complaints))
     apprise.logger.setLevel(logging.WARNING)
     if apprise.Apprise(service).notify(request["body"], request["title"], request["kind"], body_format="text"):
-        return ""
+        return None
     if status := re.search(r"error=([1-5]\d\d)\b", complaints.getvalue()):
-        return f"the service answered with HTTP status {status[1]}"
-    return "it cannot be reached" if "onnection" in complaints.getvalue() else "the service did not take the message"
+        is_final = status[1].startswith("4") and status[1] not in ("408", "429")
+        return {"reason": f"the service answered with HTTP status {status[1]}", "is_final": is_final}
+    if "onnection" in complaints.getvalue():
+        return {"reason": "it cannot be reached", "is_unreachable": True}
+    return {"reason": "the service did not take the message"}
 
 
 if __name__ == "__main__":

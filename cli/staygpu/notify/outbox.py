@@ -14,7 +14,7 @@ import structlog
 
 from staygpu.notify.message import compose
 from staygpu.notify.news import DAY, SentMessage, Stage, due_news
-from staygpu.notify.sender import Destination, Message, is_final
+from staygpu.notify.sender import Destination, Failure, Message
 from staygpu_exporter.clock import Clock, has_passed
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.errors import SourceError
@@ -24,7 +24,7 @@ from staygpu_exporter.storage import ExpendableFile, StoredFile
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.history import HistoryFile
 
-Send = Callable[[Destination, Message], str | None]
+Send = Callable[[Destination, Message], Failure | None]
 
 _TRY_FOR = 3600
 _FIRST_PAUSE, _LONGEST_PAUSE = 5, 300
@@ -104,16 +104,17 @@ class Outbox:
         self.outcomes["dropped"] += len(queue[:-_MOST_QUEUED])
         self._keep(_OutboxFile(marks, tuple(told), queue[-_MOST_QUEUED:]))
 
-    def _note_result(self, delivery: _Delivery, problem: str | SourceError | None) -> None:
+    def _note_result(self, delivery: _Delivery, result: Failure | SourceError | None) -> None:
+        problem = Failure(str(result)) if isinstance(result, SourceError) else result
         number, name = delivery.to, self._destinations[delivery.to].name
         self.outcomes["failure" if problem else "success"] += 1
         if problem:
             pause = min(self._retries.get(number, (0, 0))[1] * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
             self._retries[number] = self._clock.monotonic() + pause, pause
             if number not in self.problems:
-                log.warning("A notification failed.", to=name, problem=str(problem))
-            self.problems[number] = f"The last notification to {name} failed: {problem}"
-            if not (is_final(str(problem)) or has_passed(_TRY_FOR, delivery.queued_at, self._clock.now())):
+                log.warning("A notification failed.", to=name, problem=problem.reason)
+            self.problems[number] = f"The last notification to {name} failed: {problem.reason}"
+            if not (problem.is_final or has_passed(_TRY_FOR, delivery.queued_at, self._clock.now())):
                 return
             self.outcomes["dropped"] += 1
             log.error("A notification is given up.", to=name, title=delivery.message.title)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -28,8 +27,15 @@ class Destination:
     url: str = field(repr=False)  # a secret
 
 
-def send(destination: Destination, message: Message | None) -> str | None:
-    """Blocks, and gives the reason for a failure. Without a message it only checks the URL."""
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    is_final: bool = False  # another try would not help, and would repeat the message to the targets that took it
+    is_unreachable: bool = False
+
+
+def send(destination: Destination, message: Message | None) -> Failure | None:
+    """Blocks. Without a message it only checks the URL."""
     request = {
         "url": destination.url,
         "parent": os.getpid(),
@@ -40,12 +46,7 @@ def send(destination: Destination, message: Message | None) -> str | None:
     try:
         done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, timeout=2 * _TIMEOUT)
         if done.returncode == -signal.SIGALRM:
-            return f"it did not answer within {_TIMEOUT} seconds"
-        return str(json.loads(done.stdout)) or None
+            return Failure(f"it did not answer within {_TIMEOUT} seconds")
+        return Failure(**failure) if (failure := json.loads(done.stdout)) else None
     except (OSError, ValueError, subprocess.TimeoutExpired):
-        return "the process that sends it failed"
-
-
-def is_final(problem: str) -> bool:
-    """Trying again would not help, and would repeat the message to those of a URL's targets that took it."""
-    return bool(re.search(r"HTTP status 4(?!08|29)", problem))
+        return Failure("the process that sends it failed")

@@ -32,10 +32,10 @@ def read_destinations(values: Sequence[str], file: str | None) -> tuple[Destinat
 def refuse_invalid(destinations: Sequence[Destination]) -> None:
     """Asks Apprise, and sends nothing."""
     with ThreadPoolExecutor(2) as pool:
-        for destination, problem in zip(
+        for destination, failure in zip(
             destinations, pool.map(lambda each: send(each, None), destinations), strict=True
         ):
-            if problem and problem.startswith("Apprise"):  # a busy host's timeout must not stop the watchdog
+            if failure and failure.is_final:  # a busy host's timeout must not stop the watchdog
                 raise CannotError(f"Apprise does not accept {destination.name}. {_EXAMPLE}.")
 
 

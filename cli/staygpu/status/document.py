@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from staygpu import VERSION
-from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.explain.summary import describe
 from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
@@ -81,7 +80,7 @@ def _container(seen: Assessment, report: Report) -> Document:
         "name": name,
         "state": seen.state,
         "summary": describe(seen),
-        "engine": None if seen.container.engine is GENERIC else seen.container.engine.name,
+        "engine": seen.container.engine.name if seen.container.engine.is_known else None,
         "version": seen.version,
         "gpu_accessible": seen.probe.opens if seen.probe else None,
         "probed_at": seen.probe.at if seen.probe else None,

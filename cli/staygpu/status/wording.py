@@ -22,7 +22,7 @@ def notes(document: Entry) -> Iterator[str]:
     if document["paused"]:
         until = f" until {time_text(document['paused_until'])}" if document["paused_until"] else ""
         yield f"Restarts, moves and the guard are paused{until}. `staygpu resume` allows them."
-    if names := document.get("left_out"):
+    if names := document["left_out"]:
         yield left_out(names)
 
 
@@ -32,9 +32,9 @@ def left_out(names: Sequence[str]) -> str:
 
 def guard(container: Entry) -> str | None:
     """With the permanent fix, unless a fault's advice has it already."""
-    fix = container["permanent_fix"] if container.get("guarded") is False else None
+    fix = container["permanent_fix"] if container["guarded"] is False else None
     is_advised = fix and any(fix in fault["advice"] for fault in container["findings"])
-    return " ".join(filter(None, [container.get("guard"), None if is_advised else fix])) or None
+    return " ".join(filter(None, [container["guard"], None if is_advised else fix])) or None
 
 
 def where(model: Entry) -> str:
@@ -43,7 +43,7 @@ def where(model: Entry) -> str:
         lie = f", although the server says {claimed:.0%} GPU" if claimed else ""
         return "on the CPU, by request" if model["cpu_requested"] else f"on the CPU{lie}"
     if model["placement"] == "partial":
-        why = ", as it is larger than the card" if model.get("larger_than_the_card") else ""
+        why = ", as it is larger than the card" if model["larger_than_the_card"] else ""
         return (f"{share:.0%} of its layers on the GPU" if share is not None else "partly on the GPU") + why
     return "on the GPU" if model["placement"] == "gpu" else "placement not known"
 
@@ -56,12 +56,12 @@ def advice(container: Entry, fault: Entry) -> str:
 def blind_spots(container: Entry) -> Iterator[str]:
     for name, source in container["sources"].items():
         if source["problem"]:
-            yield f"{_SOURCES.get(name, name)}: {source['problem']}."
+            yield f"{_SOURCES[name]}: {source['problem']}."
 
 
 def watchdog(container: Entry) -> str | None:
     """None where it has nothing to do."""
-    held, why, remedy = (container["watchdog"].get(key) for key in ("held", "why", "remedy"))
+    held, why, remedy = (container["watchdog"][key] for key in ("held", "why", "remedy"))
     what = "move" if remedy == "move_back" else "restart"
     if held == "observe_mode":  # no wait ends that
         return f"There will be no {what} ({held}). {why}"
@@ -71,7 +71,7 @@ def watchdog(container: Entry) -> str | None:
 
 
 def countdown(container: Entry, now: float) -> str | None:
-    held, until, remedy = (container["watchdog"].get(key) for key in ("held", "until", "remedy"))
+    held, until, remedy = (container["watchdog"][key] for key in ("held", "until", "remedy"))
     if not (until and held):
         return None
     what, left = "Move back" if remedy == "move_back" else "Restart", duration_text(until - now)
@@ -85,7 +85,7 @@ def countdown(container: Entry, now: float) -> str | None:
 
 
 def model_figures(model: Entry) -> list[str]:
-    share, vram, speed = (model.get(key) for key in ("gpu_layers_ratio", "gpu_memory_bytes", "tokens_per_second"))
+    share, vram, speed = (model[key] for key in ("gpu_layers_ratio", "gpu_memory_bytes", "tokens_per_second"))
     figures = (
         share is not None and f"{share:.0%} GPU",
         vram and f"{size_text(vram)} VRAM",

@@ -20,21 +20,6 @@ def all_families(snapshot: Snapshot, report: Report) -> Iterator[Metric]:
     yield from watchdog_metrics.families(report)
 
 
-class Scraper:
-    """Formatting is most of a scrape's cost, so a family that has not changed keeps its text."""
-
-    def __init__(self) -> None:
-        self._last: dict[str, tuple[Metric, str]] = {}
-
-    def scrape(self, snapshot: Snapshot, report: Report) -> str:
-        last = self._last
-        self._last = formatted = {
-            new.name: old if (old := last.get(new.name)) and old[0] == new else (new, _text_of(new))
-            for new in all_families(snapshot, report)
-            if new.samples
-        }
-        return "".join(text for _, text in formatted.values())
-
-
-def _text_of(family: Metric) -> str:
-    return generate_latest(SimpleNamespace(collect=lambda: [family])).decode()
+def scrape(snapshot: Snapshot, report: Report) -> str:
+    families = [family for family in all_families(snapshot, report) if family.samples]
+    return generate_latest(SimpleNamespace(collect=lambda: families)).decode()

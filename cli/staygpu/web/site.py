@@ -8,7 +8,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 from staygpu.status.document import status_document
 from staygpu.web.page import render_page, render_runbook
-from staygpu.web.scrape import Scraper
+from staygpu.web.scrape import scrape
 from staygpu_exporter.model.snapshot import Snapshot
 from staygpu_watchdog.report import Report
 
@@ -25,7 +25,7 @@ _SAFE_HEADERS = [
 
 class Site:
     def __init__(self, *, simulated: bool) -> None:
-        self._simulated, self._scraper = simulated, Scraper()
+        self._simulated = simulated
         self.publish(Snapshot(), Report())
 
     def publish(self, snapshot: Snapshot, report: Report) -> None:
@@ -42,7 +42,7 @@ class Site:
         if method not in ("GET", "HEAD"):
             return 405, _TEXT, "staygpu's HTTP is read-only.\n"
         if path == "/metrics":
-            return 200, _METRICS, self._scraper.scrape(*self._latest)
+            return 200, _METRICS, scrape(*self._latest)
         if path == "/healthz":
             stalled = time.monotonic() - self._published_at > _STALLED_AFTER
             return (503, _TEXT, "the loop has stalled\n") if stalled else (200, _TEXT, "ok\n")

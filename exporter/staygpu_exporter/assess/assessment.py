@@ -66,7 +66,7 @@ def _is_blind(view: View) -> bool:
     observed, probe = view.observed, view.observed.probe
     answer_is_coming = observed.is_loading(view.now) or view.host.at < observed.models_changed_at
     unplaced = any(model.placement is Placement.UNKNOWN or model.unexplained for model in view.models)
-    no_log = observed.log_problem or not observed.container.engine.is_server
+    no_log = observed.log_problem or not observed.container.engine.logs_loads
     no_probe = probe is None or probe.access is Access.CANNOT_TELL
     return observed.expects_gpu and bool((unplaced and not answer_is_coming) or (no_log and no_probe))
 
@@ -94,7 +94,7 @@ def _has_gpu(observed: Observations, models: tuple[Model, ...], now: float) -> b
 
 
 def _sources(observed: Observations) -> Iterator[tuple[str, str | None]]:
-    if observed.container.engine.is_server:
+    if observed.container.engine.logs_loads:
         yield "logs", observed.log_problem
     if observed.api_problem or observed.served is not None:
         yield "api", observed.api_problem

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from staygpu_exporter.assess.view import View
-from staygpu_exporter.explain import advice
 from staygpu_exporter.interpret.log_faults import fault_of
-from staygpu_exporter.model.fault import Cause, Fault, Remedy
+from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Model
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.observe.room import MARGIN, cards_of, room_needed
@@ -22,7 +21,7 @@ def crowded_out(view: View) -> Iterator[Fault]:
             yield fault
     if held_back := [model for model in stranded if model.placement is Placement.PARTIAL and model.cause is None]:
         detail = f"{held_back[0].name} needs {size_text(held_back[0].need or 0)}, and is only partly on the GPU."
-        fault = fault_of(Cause.VRAM_EXHAUSTED, detail=detail, cure=advice.CARD_IS_HELD)
+        fault = fault_of(Cause.VRAM_EXHAUSTED, detail=detail, cure=Advice.CARD_IS_HELD)
         yield replace(fault, models=tuple(model.name for model in held_back))
 
 
@@ -54,7 +53,7 @@ def _with_room(model: Model, view: View) -> Fault | None:
     return Fault(
         cause=Cause.VRAM_EXHAUSTED,
         detail=f"There is room for {model.name} again.",
-        advice=advice.NONE,
+        particular=Advice.NONE,
         remedy=Remedy.MOVE_BACK,
         models=(model.name,),
         proof=proof,

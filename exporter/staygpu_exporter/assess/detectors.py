@@ -9,9 +9,8 @@ from dataclasses import replace
 from staygpu_exporter.assess.crowding import crowded_out
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.clock import has_passed
-from staygpu_exporter.explain import advice
 from staygpu_exporter.interpret.log_faults import fault_of
-from staygpu_exporter.model.fault import Cause, Fault, Remedy
+from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.readings import Access
 from staygpu_exporter.model.vocabulary import State
 from staygpu_exporter.observe.observations import Observations
@@ -68,7 +67,9 @@ def _started_without_a_card(view: View) -> Iterator[Fault]:
     if not gpuless:
         return
     if gpuless.cause is Cause.GPU_ACCESS_LOST:  # the server searches for GPUs only at its start
-        gpuless = replace(gpuless, cause=Cause.NO_GPU, advice=advice.DENIED_AT_START, remedy=None, worth_a_restart=True)
+        gpuless = replace(
+            gpuless, cause=Cause.NO_GPU, particular=Advice.DENIED_AT_START, remedy=None, worth_a_restart=True
+        )
     gpuless = replace(gpuless, models=tuple(model.name for model in view.missed))
     may_pass = gpuless.cause in (Cause.NO_GPU, Cause.DRIVER_FAULT, Cause.DRIVER_MISMATCH)
     uses_a_card = any(model.vram or model.claimed_gpu_ratio for model in view.models)
@@ -100,8 +101,8 @@ def _logged_faults(view: View) -> Iterator[Fault]:
 def _as_it_stands(fault: Fault, key: str | None, observed: Observations) -> Fault:
     """For a model that is not loaded. Advice to free the card is out of date once that has happened."""
     load = observed.log.run.loads.get(key)
-    if fault.advice == advice.CARD_IS_HELD and load and load.need and observed.free.since(load.need):
-        return replace(fault, detail="There is room again, so the next load will fit.", advice=advice.NONE)
+    if fault.particular is Advice.CARD_IS_HELD and load and load.need and observed.free.since(load.need):
+        return replace(fault, detail="There is room again, so the next load will fit.", particular=Advice.NONE)
     return fault
 
 

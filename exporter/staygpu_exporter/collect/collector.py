@@ -113,7 +113,7 @@ class Collector:
         self._jobs.post(partial(self.deliver, reading))
 
     def _new_follower(self, container: Container, counted: Cursor) -> tuple[Follower, Routine[None]]:
-        since = container.log_since if container.engine.is_server else int(self._clock.now() * NANOSECONDS)
+        since = container.log_since if container.engine.logs_loads else int(self._clock.now() * NANOSECONDS)
         follower = Follower(self._runtime, container, since, counted, self._post)
 
         def ended(error: SourceError | None) -> float:

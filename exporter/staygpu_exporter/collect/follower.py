@@ -12,7 +12,7 @@ import codecs
 from collections.abc import Callable
 from itertools import islice
 
-from staygpu_exporter.engines.catalog import dialect_of, scanner
+from staygpu_exporter.engines.catalog import scanner
 from staygpu_exporter.logs.cursor import Divider, cursor_after
 from staygpu_exporter.logs.lines import Lines
 from staygpu_exporter.model.container import Container
@@ -74,6 +74,6 @@ class Follower:
         self._read = cursor_after(block, self._read)
         old, new = self._counted.divide(block)
         for text, cursor in ((old, None), (new, self._read)):
-            found = scanner(dialect_of(self.container.engine)).scan(text)
+            found = scanner(self.container.engine).scan(text)
             while entries := tuple(islice(found, _MOST_FACTS)):
                 self._post(LogReading(self.container.run, entries, cursor))

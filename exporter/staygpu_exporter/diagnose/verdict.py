@@ -19,8 +19,9 @@ from staygpu_exporter.interpret.load import Load
 from staygpu_exporter.interpret.server_log import LogEvent, Revision, ServerLog
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.container import Container, RunId
+from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.fault import Cause, Fault, Remedy
+from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.installation import Installation
 from staygpu_exporter.model.readings import HostReading
 from staygpu_exporter.model.vocabulary import WORST_FIRST, Placement, State
@@ -29,7 +30,7 @@ from staygpu_exporter.observe.observations import Observations
 _MOST_EXAMPLES = 3
 _MOST_SERVERS = 64
 _SPEAKER = re.compile(r"(?:^| )([A-Za-z][\w.-]*) +\| |\[pod/\S+\] ")  # as Compose and kubectl name one
-_SERVERS = tuple(engine for engine in ENGINES if engine.is_server)
+_SERVERS = tuple(engine for engine in ENGINES if engine.logs_loads)
 _OF_A_SERVER = re.compile(
     r"source=\w+\.go:|\w\.go:\d+: [A-Z]{4}|llama_model_loader: |llm_load_|ggml_\w{1,80}+: |print_info: |srv +\w+: "
 )
@@ -86,7 +87,7 @@ def _kind(evidence: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
     verdict: Verdict
-    engine: str | None = None
+    engine: Engine | None = None
     version: str | None = None
     state: State = State.UNKNOWN
     context_errors: Mapping[str, int] = field(default_factory=dict)
@@ -117,7 +118,7 @@ class _Reader:
         self._loads: list[Load] = []
         self._log = ServerLog()
         self._logs: dict[str, ServerLog] = {}  # by speaker, where several servers share the log
-        self._faults: dict[tuple[Cause, str, ServerLog], FaultGroup] = {}
+        self._faults: dict[tuple[Cause, Advice | str, ServerLog], FaultGroup] = {}
         self._context_errors: Counter[str] = Counter()
         self._line, self._is_empty, self._doubt = 1, True, ""
         self._saw_access = self._saw_more = self._saw_gpu = self._saw_a_failure = False
@@ -144,7 +145,7 @@ class _Reader:
 
     def _entries(self, block: str) -> Iterator[LogEntry]:
         # Once a server is known, the rules for other programs would only slow the scan.
-        is_known = self._log.engine not in (None, GENERIC.name) and not self._logs
+        is_known = self._log.engine in _SERVERS and not self._logs
         self._line = yield from (scanner(*_SERVERS) if is_known else scanner()).scan(block, self._line)
 
     def _turn_to_the_speaker(self, entry: LogEntry) -> None:
@@ -160,14 +161,14 @@ class _Reader:
             if isinstance(item, Load):
                 self._loads.append(item)
             elif isinstance(item, Revision):
-                key = item.old.cause, item.old.advice, log
+                key = item.old.cause, item.old.particular or item.old.advice, log
                 if key in self._faults and not self._faults[key].take_back(item.old):
                     del self._faults[key]
                 self._note([item.new] if item.new else [], log)
             elif item.doubt:
                 self._doubt = self._doubt or item.doubt
             else:
-                group = self._faults.setdefault((item.cause, item.advice, log), FaultGroup())
+                group = self._faults.setdefault((item.cause, item.particular or item.advice, log), FaultGroup())
                 group.add(item, lasts=item is log.run.loss or item is log.run.gpuless)
 
     def judge(self) -> Diagnosis:
@@ -184,7 +185,7 @@ class _Reader:
         faults = sorted(groups, key=lambda found: found.examples[0].line)
         return Diagnosis(
             verdict=verdict,
-            engine=log.engine,
+            engine=log.engine if log.engine.name else None,
             version=log.version,
             state=state,
             context_errors=dict(self._context_errors),
@@ -198,10 +199,10 @@ class _Reader:
 
     def _what_is_missing(self) -> str | None:
         if self._doubt:
-            return self._doubt if self._log.engine == GENERIC.name else f"{self._doubt} {_COLLECT}"
+            return f"{self._doubt} {_COLLECT}" if self._log.engine.runs_llama_cpp else self._doubt
         if {load.placement for load in self._loads} == {Placement.UNKNOWN}:
             hidden = "llama-server hides those lines unless it runs with `-lv 4` or LLAMA_ARG_LOG_VERBOSITY=4. "
-            hidden = "" if self._log.engine == "ollama" else hidden
+            hidden = "" if self._log.engine.searches_at_start else hidden
             return f"A model was loaded, but no line says where. {hidden}`staygpu run` asks the driver instead."
         if self._loads and all(load.only_wished for load in self._loads):
             return "It asked for the GPU, but no line confirms that it got it. `staygpu doctor` can tell."

@@ -18,15 +18,12 @@ ENGINES: tuple[Engine, ...] = (ollama.ENGINE, llama_server.ENGINE, model_runner.
 @cache
 def scanner(*engines: Engine) -> Scanner:
     """For the log of these engines or, without any, for a saved log that could be anyone's."""
-    runs_llama_cpp = any(engine.runs_llama_cpp for engine in engines or ENGINES)
-    speakers = (llama_server.ENGINE, *engines) if engines and runs_llama_cpp else engines or ENGINES
-    tables: dict[str | None, Sequence[Rule]] = {None: RULES if runs_llama_cpp else ()}
-    return Scanner(tables | {speaker.name: speaker.rules for speaker in speakers}, MODEL_METADATA)
-
-
-def dialect_of(engine: Engine) -> Engine:
-    """An engine that brings no rules has its log read like that of any other program."""
-    return engine if engine.rules or engine.runs_llama_cpp else GENERIC
+    engines = engines or ENGINES
+    speakers = [
+        speaker for each in engines for speaker in (llama_server.ENGINE if each.runs_llama_cpp else GENERIC, each)
+    ]
+    tables: dict[Engine | None, Sequence[Rule]] = {None: RULES if llama_server.ENGINE in speakers else ()}
+    return Scanner(tables | {speaker: speaker.rules for speaker in speakers}, MODEL_METADATA)
 
 
 def engine_named(name: str) -> Engine:
@@ -42,7 +39,7 @@ def engine_of(image: str = "", command: str = "") -> Engine:
 def is_a_server(image: str, command: str) -> bool:
     """Whether it runs a known engine's own image, and not as a one-off client."""
     engine = engine_of(image)
-    return engine is not GENERIC and engine.serves(command)
+    return engine.is_known and engine.serves(command)
 
 
 def is_set_to_the_cpu(engine: Engine, command: str, environment: Environment) -> bool:

@@ -13,7 +13,7 @@ from staygpu_exporter.text import plain
 _VIDEO = "Add `video` to the GPU's capabilities, or set NVIDIA_DRIVER_CAPABILITIES=all, and create the container again."
 _NO_RENDER_NODE = (
     "Check the render node that the program is set to use, and that its user is in the group that owns that node. "
-    "A container needs `--device /dev/dri`."
+    "A container needs `--device /dev/dri`, and will not start with it on a host that has no /dev/dri."
 )
 _NO_VA_DISPLAY = (
     "It could not open a render node, which is either missing or closed to its user. Run `id` and `ls -ln /dev/dri` as "
@@ -182,4 +182,4 @@ _OTHERS: tuple[Rule, ...] = (
     _error("Driver/library version mismatch", Cause.DRIVER_MISMATCH, "NVML: Driver/library version mismatch"),
 )
 
-GENERIC = Engine(name="generic", rules=(*_ONNX_RUNTIME, *_PYTORCH, *_OTHERS))
+GENERIC = Engine(name="generic", is_known=False, rules=(*_ONNX_RUNTIME, *_PYTORCH, *_OTHERS))

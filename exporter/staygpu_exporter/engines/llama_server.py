@@ -124,6 +124,7 @@ ENGINE = Engine(
     program="llama-server",
     rules=_RULES,
     runs_llama_cpp=True,
+    is_runner=True,
     api=Api(
         port=lambda command, env: integer_in(option(command, "--port") or env.get("LLAMA_ARG_PORT", "")) or 8080,
         loaded_models=_loaded_models,

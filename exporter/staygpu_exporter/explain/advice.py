@@ -6,39 +6,44 @@ Whether to restart is not said here, but by the fault itself. Any advice may hol
 from dataclasses import replace
 from string import Template
 
-from staygpu_exporter.model.fault import Cause, Fault
+from staygpu_exporter.model.fault import Advice, Cause, Fault
 from staygpu_exporter.model.installation import Installation
 
-NONE = "$nothing"  # for a fault whose remedy is all that there is to say
-CARD_IS_HELD = "Stop or unload whatever else holds the card ($monitor lists it), or give this server a card of its own."
-GRAPH_TOO_BIG = (
-    "Shorten the context (`num_ctx`, or `-c` for llama-server), lower `num_batch` or `OLLAMA_NUM_PARALLEL`, or put "
-    "fewer layers on the GPU (`num_gpu`, `-ngl`) to leave room. A restart will not help."
-)
-BAD_ESTIMATE = (
-    "Check with $monitor whether something else took memory at that moment. If not, leave a margin with "
-    "`OLLAMA_GPU_OVERHEAD` (bytes) or put fewer layers on the GPU (`num_gpu`, `-ngl`). A restart will not help."
-)
-GPU_WENT_UNUSED = "`staygpu doctor` tells whether it lost the GPU. If the next run loads on the CPU too, $reinstall."
-MAY_BE_LOST_ACCESS = "This error can be lost access. If it stays, check $monitor, and reboot."
-GPU_OR_BACKEND_MISSING = (
-    "Find the line `inference compute`, which Ollama logs at its start. If it names a card, the libraries for that "
-    "card are missing, so $reinstall. If not, diagnose the log from that start on."
-)
-LOST_OR_NEVER_GIVEN = (
-    "Before that, `staygpu doctor` can tell whether the GPU was lost. If it never worked here, check that NVIDIA's "
-    "Container Toolkit is installed, and that the container was created with `--gpus all`."
-)
-CPU_BUILD = (
-    "This build has no GPU support. Use one that was made for your card: CUDA, ROCm, Vulkan or Metal. If it is such a "
-    "build, diagnose its log from the very first line."
-)
-DENIED_AT_START = "The GPU was denied while the server searched for it, and it searches only at its start."
-LOAD_REFUSED = (
-    "Correct what that line names. If the model's file is damaged or too new, fetch it again and update the server."
-)
-SLOW_LOAD = "Put the models on a faster disk, free some RAM, or raise `OLLAMA_LOAD_TIMEOUT`."
-
+_PARTICULAR = {
+    Advice.NONE: "",
+    Advice.CARD_IS_HELD: (
+        "Stop or unload whatever else holds the card ($monitor lists it), or give this server a card of its own."
+    ),
+    Advice.GRAPH_TOO_BIG: (
+        "Shorten the context (`num_ctx`, or `-c` for llama-server), lower `num_batch` or `OLLAMA_NUM_PARALLEL`, or put "
+        "fewer layers on the GPU (`num_gpu`, `-ngl`) to leave room. A restart will not help."
+    ),
+    Advice.BAD_ESTIMATE: (
+        "Check with $monitor whether something else took memory at that moment. If not, leave a margin with "
+        "`OLLAMA_GPU_OVERHEAD` (bytes) or put fewer layers on the GPU (`num_gpu`, `-ngl`). A restart will not help."
+    ),
+    Advice.GPU_WENT_UNUSED: (
+        "`staygpu doctor` tells whether it lost the GPU. If the next run loads on the CPU too, $reinstall."
+    ),
+    Advice.MAY_BE_LOST_ACCESS: "This error can be lost access. If it stays, check $monitor, and reboot.",
+    Advice.GPU_OR_BACKEND_MISSING: (
+        "Find the line `inference compute`, which Ollama logs at its start. If it names a card, the libraries for that "
+        "card are missing, so $reinstall. If not, diagnose the log from that start on."
+    ),
+    Advice.LOST_OR_NEVER_GIVEN: (
+        "Before that, `staygpu doctor` can tell whether the GPU was lost. If it never worked here, check that NVIDIA's "
+        "Container Toolkit is installed, and that the container was created with `--gpus all`."
+    ),
+    Advice.CPU_BUILD: (
+        "This build has no GPU support. Use one that was made for your card: CUDA, ROCm, Vulkan or Metal. If it is "
+        "such a build, diagnose its log from the very first line."
+    ),
+    Advice.DENIED_AT_START: "The GPU was denied while the server searched for it, and it searches only at its start.",
+    Advice.LOAD_REFUSED: (
+        "Correct what that line names. If the model's file is damaged or too new, fetch it again and update the server."
+    ),
+    Advice.SLOW_LOAD: "Put the models on a faster disk, free some RAM, or raise `OLLAMA_LOAD_TIMEOUT`.",
+}
 _DEVICE_MUST_EXIST = "Check first with `ls` that the host has each such device, or the container will not start."
 _VULKAN = "Use the Vulkan backend (OLLAMA_VULKAN=1 from Ollama 0.12.11, or a Vulkan build of llama.cpp)"
 _ANY_INSTALLATION = {
@@ -68,7 +73,7 @@ _ANY_INSTALLATION = {
     Cause.GPU_DISABLED: "Change the setting that the line names$recreate.",
 }
 _WITHOUT_GGML = {
-    Cause.VRAM_EXHAUSTED: f"Use a smaller model or batch, or fewer jobs at once. {CARD_IS_HELD}",
+    Cause.VRAM_EXHAUSTED: f"Use a smaller model or batch, or fewer jobs at once. {_PARTICULAR[Advice.CARD_IS_HELD]}",
     Cause.RUNNER_CRASH: "Try again. If it repeats, update the program and $driver, and read $system_log.",
     Cause.BACKEND_MISSING: "Use the program's CUDA image or package, with the cuDNN and cuBLAS versions that it names.",
 }
@@ -76,10 +81,12 @@ _WITHOUT_GGML = {
 
 def tailor(fault: Fault, installation: Installation) -> Fault:
     general = _WITHOUT_GGML.get(fault.cause) if not installation.runs_ggml else None
-    own = "" if general and fault.advice in (GRAPH_TOO_BIG, BAD_ESTIMATE) else fault.advice
-    advice = own or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
-    if fault.cause is Cause.NO_GPU and "--device /dev/" in advice:
-        advice += f" {_DEVICE_MUST_EXIST}"
+    if fault.particular and not (general and fault.particular in (Advice.GRAPH_TOO_BIG, Advice.BAD_ESTIMATE)):
+        advice = _PARTICULAR[fault.particular]
+    else:
+        advice = (
+            fault.advice or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
+        )
     return replace(
         fault, advice=Template(advice).safe_substitute(_words(installation)), restart_step=_restart_step(installation)
     )
@@ -104,7 +111,6 @@ def _words(installation: Installation) -> dict[str, str]:
     restart = ", and start the server again"
     logs = {"windows": "the Event Viewer", "mac": "the Console app"}
     return {
-        "nothing": "",
         "driver": "macOS" if installation.install == "mac" else "the GPU's driver",
         "monitor": "`nvidia-smi` on the host" if is_nvidia else monitor,
         "persistence": " `sudo nvidia-smi -pm 1` keeps NVIDIA's driver ready."
@@ -188,9 +194,11 @@ def _no_gpu(installation: Installation) -> str:
     )
     if not installation.runs_ggml:
         amd = intel = "Pass the card with `--device /dev/dri`, and for ROCm with `--device /dev/kfd` too."
-    if installation.vendor:
-        return {"amd": amd, "intel": intel}.get(installation.vendor, nvidia)
-    return f"The log names no card. For NVIDIA: {nvidia} For AMD: {amd} For Intel: {intel}"
+    if installation.vendor == "nvidia":
+        return nvidia
+    for_any = f"The log names no card. For NVIDIA: {nvidia} For AMD: {amd} For Intel: {intel}"
+    advice = {"amd": amd, "intel": intel}.get(installation.vendor or "", for_any)
+    return f"{advice} {_DEVICE_MUST_EXIST}" if is_contained or not installation.runs_ggml else advice
 
 
 def _driver_fault(installation: Installation) -> str:

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from staygpu_exporter.engines.generic import GENERIC
-from staygpu_exporter.explain import advice
 from staygpu_exporter.interpret.fit import misfit
 from staygpu_exporter.interpret.load import Loading
 from staygpu_exporter.interpret.log_faults import error_fault, failure_fault, fault_of, shortage_fault
-from staygpu_exporter.interpret.logged_run import LLAMA_SERVER, LoggedRun
+from staygpu_exporter.interpret.logged_run import LoggedRun
 from staygpu_exporter.model import facts
+from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.fault import Cause, Fault, Remedy
+from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import GIB
 
@@ -21,16 +20,16 @@ _LOST_OR_NEVER_HAD = (
 _ROOM_FOR_A_LAYER = 1.5 * GIB  # llama-server leaves 1 GiB free by itself
 
 
-def chose_the_cpu(engine: str | None, loading: Loading) -> bool:
+def chose_the_cpu(engine: Engine, loading: Loading) -> bool:
     """llama-server does not log its -ngl. With room on a card and no complaint, it was 0."""
     no_layers = loading.offloaded is not None and not loading.offloaded.gpu_layers
     complained = loading.did_not_fit or loading.shortage or loading.init_failure
     full = loading.free is not None and loading.free < _ROOM_FOR_A_LAYER
-    return engine == LLAMA_SERVER and no_layers and bool(loading.cards) and not (complained or full)
+    return engine.is_runner and no_layers and bool(loading.cards) and not (complained or full)
 
 
 def explain_load(
-    engine: str | None, run: LoggedRun, loading: Loading, where: Placement, last: LogEntry, *, requested: bool
+    engine: Engine, run: LoggedRun, loading: Loading, where: Placement, last: LogEntry, *, requested: bool
 ) -> Fault | None:
     if loading.init_failure and not requested:
         found = explain_error(engine, run, loading.init_failure)
@@ -39,7 +38,7 @@ def explain_load(
         if where not in ON_GPU:
             return run.gpuless or found
     # llama-server does not log its -ngl, so only its own fitting shows that the split was not chosen.
-    if where is Placement.PARTIAL and (engine != LLAMA_SERVER or loading.did_not_fit):
+    if where is Placement.PARTIAL and (not engine.is_runner or loading.did_not_fit):
         return misfit(loading, run.cards_size)
     if where in (*ON_GPU, Placement.UNKNOWN) or (where is Placement.CPU and requested):
         return None
@@ -54,10 +53,10 @@ def explain_load(
     )
 
 
-def explain_unfinished(engine: str | None, run: LoggedRun, loading: Loading, *, superseded: bool) -> Fault | None:
+def explain_unfinished(engine: Engine, run: LoggedRun, loading: Loading, *, superseded: bool) -> Fault | None:
     """For a load whose lines stop before they show a placement or a failure."""
     # In discovery, one backend may fail beside another that works.
-    is_discovery = not loading.arguments and engine != GENERIC.name and (run.had_gpu or run.gpuless)
+    is_discovery = not loading.arguments and engine.runs_llama_cpp and (run.had_gpu or run.gpuless)
     if loading.shortage and not superseded:
         return shortage_fault(loading, loading.shortage, run.card_sizes)
     if loading.init_failure and not loading.cpu_requested:
@@ -74,10 +73,17 @@ def explain_unfinished(engine: str | None, run: LoggedRun, loading: Loading, *, 
 
 def started_too_early(gpuless: Fault) -> Fault:
     detail = f"{gpuless.detail} After a restart with the same version and settings, it found the card."
-    return replace(gpuless, cause=Cause.STARTED_BEFORE_DRIVER, detail=detail.strip(), advice="", remedy=Remedy.RESTART)
+    return replace(
+        gpuless,
+        cause=Cause.STARTED_BEFORE_DRIVER,
+        detail=detail.strip(),
+        advice="",
+        particular=None,
+        remedy=Remedy.RESTART,
+    )
 
 
-def _why_on_the_cpu(engine: str | None, run: LoggedRun, loading: Loading, evidence: LogEntry) -> Fault:
+def _why_on_the_cpu(engine: Engine, run: LoggedRun, loading: Loading, evidence: LogEntry) -> Fault:
     planned_for_a_card = run.had_gpu and loading.plan.gpu_layers != 0
     if loading.lacks_a_gpu_backend and (planned_for_a_card or loading.found_no_backend) and not run.loss:
         return fault_of(Cause.BACKEND_MISSING, loading.backend_entry or evidence)
@@ -94,18 +100,18 @@ def _why_on_the_cpu(engine: str | None, run: LoggedRun, loading: Loading, eviden
             else shortage_fault(loading, evidence, run.card_sizes)
         )
     unused = "It had found one earlier, but this load did not use it."
-    return run.loss or replace(fault_of(Cause.NO_GPU, evidence, unused, advice.GPU_WENT_UNUSED), worth_a_restart=True)
+    return run.loss or replace(fault_of(Cause.NO_GPU, evidence, unused, Advice.GPU_WENT_UNUSED), worth_a_restart=True)
 
 
-def _without_a_known_gpu(engine: str | None, loading: Loading, evidence: LogEntry) -> Fault:
+def _without_a_known_gpu(engine: Engine, loading: Loading, evidence: LogEntry) -> Fault:
     if loading.no_gpu:
         return _explain_no_gpu(loading, evidence)
     doubt = "A model went to the CPU, and the log does not show whether the server had found a card."
-    if engine == "ollama" and loading.lacks_a_gpu_backend:
+    if engine.searches_at_start and loading.lacks_a_gpu_backend:
         detail = "Its runner loaded no GPU backend."
-        found = fault_of(Cause.NO_GPU, loading.backend_entry or evidence, detail, advice.GPU_OR_BACKEND_MISSING)
+        found = fault_of(Cause.NO_GPU, loading.backend_entry or evidence, detail, Advice.GPU_OR_BACKEND_MISSING)
         return replace(found, doubt=f"{doubt} {detail} If it had, the card's libraries are missing.")
-    if engine != "ollama":
+    if not engine.searches_at_start:
         doubt += " If this is the whole log, the program is a build for the CPU, and needs one for your card."
     return replace(fault_of(Cause.NO_GPU, evidence), doubt=doubt)
 
@@ -113,17 +119,17 @@ def _without_a_known_gpu(engine: str | None, loading: Loading, evidence: LogEntr
 def _explain_no_gpu(loading: Loading, evidence: LogEntry) -> Fault:
     """A backend that is compiled in logs its search. One that is a library is skipped in silence without a driver."""
     if loading.only_cpu_listed and not (loading.backends or loading.searched_for_devices):
-        return fault_of(Cause.BACKEND_MISSING, evidence, cure=advice.CPU_BUILD)
+        return fault_of(Cause.BACKEND_MISSING, evidence, cure=Advice.CPU_BUILD)
     return fault_of(Cause.NO_GPU, evidence)
 
 
-def explain_error(engine: str | None, run: LoggedRun, entry: LogEntry) -> Fault:
+def explain_error(engine: Engine, run: LoggedRun, entry: LogEntry) -> Fault:
     """Other programs log no start, so "no device" may be a loss though no earlier line shows the GPU at work."""
     found = error_fault(entry, had_cuda=run.had_cuda)
     is_from_cuda = not isinstance(entry.fact, facts.GpuError)
-    if engine == GENERIC.name and is_from_cuda and found.cause is Cause.NO_GPU:
+    if not engine.runs_llama_cpp and is_from_cuda and found.cause is Cause.NO_GPU:
         detail = f"{found.detail} A container that has lost its GPU gets the same error."
-        return replace(found, detail=detail, advice=advice.LOST_OR_NEVER_GIVEN, worth_a_restart=True)
-    if engine != LLAMA_SERVER and is_from_cuda and found.cause is Cause.NO_GPU and not run.start_is_logged:
+        return replace(found, detail=detail, particular=Advice.LOST_OR_NEVER_GIVEN, worth_a_restart=True)
+    if not engine.is_runner and is_from_cuda and found.cause is Cause.NO_GPU and not run.start_is_logged:
         return replace(found, doubt=_LOST_OR_NEVER_HAD)
     return found

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from staygpu_exporter.explain import advice
 from staygpu_exporter.interpret.load import Loading, is_gpu
 from staygpu_exporter.interpret.log_faults import USUAL_CONTEXT, fault_of, is_held
-from staygpu_exporter.model.fault import Cause, Fault
+from staygpu_exporter.model.fault import Advice, Cause, Fault
 from staygpu_exporter.text import GIB, MIB, size_text
 
 _OLLAMA_RESERVE, _LLAMA_SERVER_RESERVE = 457 * MIB, GIB  # what each leaves free on a card
@@ -54,7 +53,7 @@ def misfit(loading: Loading, cards_size: int) -> Fault | None:
             f"The model needs {size_text(need.total)}, "
             f"and other programs or models held {size_text(total - free)} of the {size_text(total)}."
         )
-        return fault_of(Cause.VRAM_EXHAUSTED, evidence, detail, advice.CARD_IS_HELD)
+        return fault_of(Cause.VRAM_EXHAUSTED, evidence, detail, Advice.CARD_IS_HELD)
     if not (context and context > USUAL_CONTEXT and need.cache):
         return None
     fitting = int(context * (free - need.fixed) / need.growing) // _CONTEXT_STEP * _CONTEXT_STEP

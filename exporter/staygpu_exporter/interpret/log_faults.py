@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from staygpu_exporter.engines import cuda, llama_server
 from staygpu_exporter.engines.catalog import scanner
-from staygpu_exporter.explain import advice
 from staygpu_exporter.interpret.load import Loading
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.fault import Cause, Fault, Remedy
+from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.text import GIB, integer_in, plain, size_text, sizes_in
 
 USUAL_CONTEXT = 4096  # a context up to this is never blamed
@@ -25,12 +24,13 @@ _NOT_INSTALLED = re.compile(r"cannot open shared object|binary not found|0xc0000
 _OUT_OF_RAM = re.compile(r"requires more system memory|unable to allocate CPU")
 
 
-def fault_of(cause: Cause, entry: LogEntry | None = None, detail: str = "", cure: str = "") -> Fault:
-    """Without a `cure` of its own, `advice.tailor` gives it that of its cause."""
+def fault_of(cause: Cause, entry: LogEntry | None = None, detail: str = "", cure: Advice | str = "") -> Fault:
+    """Without a `cure` of its own, `explain.advice.tailor` gives it that of its cause."""
     return Fault(
         cause=cause,
         detail=detail,
-        advice=cure,
+        advice=cure if isinstance(cure, str) else "",
+        particular=cure if isinstance(cure, Advice) else None,
         remedy=Remedy.RESTART if cause in (Cause.GPU_ACCESS_LOST, Cause.STARTED_BEFORE_DRIVER) else None,
         evidence=plain(entry.text) if entry else "",
         line=entry.line if entry else 0,
@@ -54,11 +54,11 @@ def error_fault(entry: LogEntry, *, had_cuda: bool) -> Fault:
     otherwise = Cause.RUNNER_CRASH if isinstance(fact, facts.CudaError) else Cause.DRIVER_FAULT
     cause = cuda.cause_of(fact.code, had_cuda=had_cuda, otherwise=otherwise)
     if cause is Cause.VRAM_EXHAUSTED:
-        return fault_of(cause, entry, cure="" if isinstance(fact, facts.CudaError) else advice.CARD_IS_HELD)
+        return fault_of(cause, entry, cure="" if isinstance(fact, facts.CudaError) else Advice.CARD_IS_HELD)
     named = fact.code is not None and cause is not Cause.GPU_ACCESS_LOST
     fault = fault_of(cause, entry, f"CUDA gave error {fact.code}." if named else "", cuda.CURES.get(fact.code or 0, ""))
     may_be_lost = fact.code in cuda.SOMETIMES_LOST_ACCESS
-    return replace(fault, advice=advice.MAY_BE_LOST_ACCESS, worth_a_restart=True) if may_be_lost else fault
+    return replace(fault, particular=Advice.MAY_BE_LOST_ACCESS, worth_a_restart=True) if may_be_lost else fault
 
 
 def failure_fault(entry: LogEntry, complaint: LogEntry | None = None) -> Fault:
@@ -75,9 +75,9 @@ def failure_fault(entry: LogEntry, complaint: LogEntry | None = None) -> Fault:
     if _NOT_INSTALLED.search(error):
         return fault_of(Cause.BACKEND_MISSING, entry)
     if complaint:
-        return fault_of(Cause.RUNNER_CRASH, complaint, "The loader gave up.", advice.LOAD_REFUSED)
+        return fault_of(Cause.RUNNER_CRASH, complaint, "The loader gave up.", Advice.LOAD_REFUSED)
     if "timed out waiting" in error:
-        return fault_of(Cause.RUNNER_CRASH, entry, "The load timed out.", advice.SLOW_LOAD)
+        return fault_of(Cause.RUNNER_CRASH, entry, "The load timed out.", Advice.SLOW_LOAD)
     killed = "It was killed, which is most often the kernel's answer to too little RAM."
     return fault_of(Cause.RUNNER_CRASH, entry, killed if "signal: killed" in error else "")
 
@@ -115,15 +115,16 @@ def shortage_fault(loading: Loading, entry: LogEntry, card_sizes: Mapping[str, i
     if fitted and plan.host_free is not None and plan.required and plan.host_free < plan.required:
         ram = f"The model needs {size_text(plan.required)}, and free RAM plus swap was {size_text(plan.host_free)}"
         return fault_of(Cause.HOST_MEMORY_EXHAUSTED, entry, f"{ram}. The GPU had room. {numbers}.")
+    cure: Advice | str
     if fitted:
-        why, cure = "That should have fitted, so the free figure was wrong or out of date.", advice.BAD_ESTIMATE
+        why, cure = "That should have fitted, so the free figure was wrong or out of date.", Advice.BAD_ESTIMATE
     elif free is not None and total and is_held(free, total) and (needed or 0) <= total:
-        why, cure = f"Other programs or models held {size_text(total - free)}.", advice.CARD_IS_HELD
+        why, cure = f"Other programs or models held {size_text(total - free)}.", Advice.CARD_IS_HELD
     elif loading.cache_did_not_fit and failed.size and (loading.context or math.inf) > USUAL_CONTEXT:
         context = f"A context of {loading.context} tokens" if loading.context else "The context"
         return fault_of(Cause.CONTEXT_TOO_LARGE, entry, f"{context} did not fit with its KV cache. {numbers}.")
     elif placed and failed.size:
-        why, cure = "The weights fitted, but the context or the compute graph did not.", advice.GRAPH_TOO_BIG
+        why, cure = "The weights fitted, but the context or the compute graph did not.", Advice.GRAPH_TOO_BIG
     else:
         why, cure = f"The model is too big for {'the card' if total else 'that'}." if free is not None else "", ""
     return fault_of(Cause.VRAM_EXHAUSTED, entry, f"{numbers}. {why}", cure)

@@ -9,8 +9,6 @@ from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.installation import Vendor
 
-LLAMA_SERVER = "llama-server"  # the others run it as a child, and pass on its lines
-
 
 @dataclass(kw_only=True)
 class LoggedRun:

@@ -7,7 +7,6 @@ import re
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.interpret.causes import (
     chose_the_cpu,
     explain_error,
@@ -19,8 +18,9 @@ from staygpu_exporter.interpret.clues import with_clues
 from staygpu_exporter.interpret.fit import misfit, need_of
 from staygpu_exporter.interpret.load import Load, Loading
 from staygpu_exporter.interpret.log_faults import failure_fault, fault_of, shortage_fault
-from staygpu_exporter.interpret.logged_run import LLAMA_SERVER, LoggedRun
+from staygpu_exporter.interpret.logged_run import LoggedRun
 from staygpu_exporter.model import facts
+from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault
 from staygpu_exporter.model.installation import Installation
@@ -30,6 +30,7 @@ _MOST_MODELS = 64  # a log can name any number of them
 _NAME_FOLLOWS = 3  # lines after a load, within which Ollama 0.30+ names the model for the request that loaded it
 _CHILD = re.compile(r"(?<!\S)\[ *(\d{1,5})\] ")  # a router puts its child's port in front of each line
 _OF_ANY_MODEL = (facts.ModelTitle, facts.Complaint, facts.ContextSet)
+_NOT_YET_SHOWN = Engine(name="", is_known=False, runs_llama_cpp=True)
 _T = TypeVar("_T")
 
 
@@ -45,13 +46,13 @@ LogEvent = Load | Fault | Revision
 
 
 class ServerLog:
-    def __init__(self, installation: Installation | None = None) -> None:
+    def __init__(self, engine: Engine = _NOT_YET_SHOWN, installation: Installation | None = None) -> None:
         self._installation = installation or Installation()
         self.names: dict[str, str] = {}  # by which users know the models, for their keys
         self.left_a_load_open = False
         self._fingerprint: int | None = None
         self._gpuless_before: LoggedRun | None = None  # the last run, if it found no GPU for no known reason
-        self.engine: str | None = None
+        self.engine = engine
         self.version: str | None = None
         self.cpu_only = False
         self.run = LoggedRun()
@@ -65,13 +66,11 @@ class ServerLog:
     @property
     def installation(self) -> Installation:
         vendor = self._installation.vendor or self.run.discovery_vendor
-        return replace(self._installation, vendor=vendor, runs_ggml=self.engine != GENERIC.name)
+        return replace(self._installation, vendor=vendor, runs_ggml=self.engine.runs_llama_cpp)
 
     def read(self, entry: LogEntry) -> list[LogEvent]:
         """The loads that this record ends, and the faults that it shows."""
-        if entry.engine and (
-            self.engine in (None, GENERIC.name) or (self.engine == LLAMA_SERVER and entry.engine != GENERIC.name)
-        ):
+        if entry.engine and (not self.engine.is_known or (self.engine.is_runner and entry.engine.is_known)):
             self.engine = entry.engine
         if not isinstance(entry.fact, facts.AccessLines):
             self._installation = with_clues(self._installation, entry)
@@ -79,7 +78,7 @@ class ServerLog:
             self._turn_to(ports[-1])
         if isinstance(entry.fact, facts.LoadFact):
             self._add_to_load(entry)
-        elif entry.engine == LLAMA_SERVER and (self.engine != LLAMA_SERVER or self.run.routes_to_children):
+        elif entry.engine and entry.engine.is_runner and (not self.engine.is_runner or self.run.routes_to_children):
             self._read_child(entry)
         else:
             self._read_server(entry)
@@ -122,7 +121,7 @@ class ServerLog:
                 pass
             case facts.LoadBegan() if self.loading and self.loading.arguments and not self.loading.error:
                 pass
-            case facts.LoadFailed() if self.engine != LLAMA_SERVER:
+            case facts.LoadFailed() if not self.engine.is_runner:
                 if self.loading:
                     self.loading.error = self.loading.error or entry
                     if self.loading.arguments and not self.loading.model:
@@ -162,10 +161,10 @@ class ServerLog:
             case facts.ContextError():
                 self._tell(explain_error(self.engine, self.run, entry))
             case facts.GpuError(vendor="intel") if (
-                self.engine == GENERIC.name and self._installation.vendor == "nvidia"
+                not self.engine.runs_llama_cpp and self._installation.vendor == "nvidia"
             ):
                 pass  # such programs try each vendor's API in turn
-            case facts.CudaError() | facts.GpuError() if self.engine == GENERIC.name:  # such a program has no runner
+            case facts.CudaError() | facts.GpuError() if not self.engine.runs_llama_cpp:  # it has no runner
                 self._tell(explain_error(self.engine, self.run, entry))
             case facts.CudaError() | facts.GpuError() | facts.RunnerDied():
                 self._runner_died(entry)
@@ -205,7 +204,7 @@ class ServerLog:
 
     def _start_run(self, started: facts.ServerStarted) -> None:
         # llama-server sets up CUDA before it announces itself, so those lines belong to the new run.
-        early = self.loading if self.engine == LLAMA_SERVER and self.loading and not self.loading.arguments else None
+        early = self.loading if self.engine.is_runner and self.loading and not self.loading.arguments else None
         if early:
             self.loading = None
         self._end_run()
@@ -289,7 +288,7 @@ class ServerLog:
         found = explain_load(self.engine, self.run, loading, placement, last, requested=requested)
         need = need_of(loading)
         has_sizes = need is not None and loading.free is not None
-        is_its_choice = self.engine == LLAMA_SERVER and isinstance(last.fact, facts.LoadFinished)  # -ngl is not logged
+        is_its_choice = self.engine.is_runner and isinstance(last.fact, facts.LoadFinished)  # -ngl is not logged
         split_is_explained = loading.layers_requested or has_sizes or is_its_choice
         load = Load(
             model=loading.model,
@@ -321,7 +320,7 @@ class ServerLog:
         else:
             run.faults.pop(load.model, None)
             # A low verbosity hides placement lines but not errors. No error, then, means that CUDA found a device.
-            run.had_cuda |= placement is Placement.UNKNOWN and bool(loading.arguments) and self.engine != LLAMA_SERVER
+            run.had_cuda |= placement is Placement.UNKNOWN and bool(loading.arguments) and not self.engine.is_runner
 
     def _runner_died(self, entry: LogEntry) -> None:
         if self.loading and self.loading.arguments:

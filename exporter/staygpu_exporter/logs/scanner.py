@@ -11,6 +11,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from staygpu_exporter.logs.patterns import IN_QUOTES, QUOTED
+from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import Fact, LogEntry
 from staygpu_exporter.model.rules import Fields, Line, Record, Rule
 
@@ -66,7 +67,7 @@ def _any_of(patterns: Sequence[str]) -> tuple[re.Pattern[str], dict[int | None, 
 class Scanner:
     """Threads can share one."""
 
-    def __init__(self, tables: Mapping[str | None, Sequence[Rule]], ignored: Sequence[str] = ()) -> None:
+    def __init__(self, tables: Mapping[Engine | None, Sequence[Rule]], ignored: Sequence[str] = ()) -> None:
         """`tables` has the rules of each engine. Text that matches one of the `ignored` patterns is passed over."""
         rules = [(engine, rule) for engine, table in tables.items() for rule in table]
         self._lines = [(engine, rule) for engine, rule in rules if isinstance(rule, Line)]
@@ -95,7 +96,7 @@ class Scanner:
             yield LogEntry(fact, engine, line, evidence, prefix, lead)
         return line + text.count("\n", counted_to)
 
-    def _facts(self, text: str, *, wrapped: bool = False) -> Iterator[tuple[re.Match[str], str | None, Fact]]:
+    def _facts(self, text: str, *, wrapped: bool = False) -> Iterator[tuple[re.Match[str], Engine | None, Fact]]:
         lines = len(self._lines)
         for found in self._any_record.finditer(text):
             index, groups = self._record_choices[found.lastindex]

@@ -57,10 +57,14 @@ class Engine:
     """Only the name is required. A container is probed and its VRAM is measured, whatever its engine."""
 
     name: str  # for /status and the label staygpu.engine
+    is_known: bool = True  # False stands for any other program
     image: str | None = None  # a pattern for the name of its image, without the registry
     program: str | None = None  # a pattern for its command, for images that people build themselves
     rules: Sequence[Rule] = ()  # for the lines that only it prints
-    runs_llama_cpp: bool = False  # and so also prints the lines of ggml and llama-server
+    runs_llama_cpp: bool = False  # and so also prints the lines of ggml and llama-server. Others may print PyTorch's.
+    is_runner: bool = False  # its own process runs the model, and other servers start it as their runner
+    searches_at_start: bool = False  # it looks for GPUs once, and logs what it found before it answers anybody
+    logs_requests: bool = False  # with an access line for each, staygpu's polls among them
     api: Api | None = None  # without one staygpu cannot tell what a restart would interrupt, and makes none unasked
     runner: Callable[[str], RunnerArguments | None] = lambda _: None  # reads the command of a process that runs a model
     serves: Callable[[str], bool] = lambda _: True  # False for the command of a one-off client
@@ -69,6 +73,6 @@ class Engine:
     reloads_models: bool = True  # whether it may load a model after its start; assumed where the API does not answer
 
     @property
-    def is_server(self) -> bool:
+    def logs_loads(self) -> bool:
         """Its log tells of every load, so staygpu reads all of it and depends on it."""
-        return bool(self.rules) and self.name != "generic"
+        return self.runs_llama_cpp

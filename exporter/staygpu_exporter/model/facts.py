@@ -1,11 +1,14 @@
 """What a log line can say. Rules make these, and `interpret.server_log` folds them into loads and faults."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.installation import Vendor
 from staygpu_exporter.text import stamp_seconds
+
+if TYPE_CHECKING:
+    from staygpu_exporter.model.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -309,7 +312,7 @@ class LogEntry(NamedTuple):
     """A fact, and where it stood."""
 
     fact: Fact
-    engine: str | None  # None for a line that every engine can print
+    engine: "Engine | None"  # None for a line that every engine can print
     line: int
     text: str
     prefix: str  # the start of its line, where tools put the time and who is speaking

@@ -1,7 +1,7 @@
 """What can be wrong with a container. The policy, /status, `doctor` and `diagnose` all read this one value."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 from staygpu_exporter.model.vocabulary import State
 
@@ -58,12 +58,30 @@ class Remedy(StrEnum):
     RESTART = "restart"
 
 
+class Advice(Enum):
+    """Advice that is more particular than that of a cause. `explain.advice` has the words."""
+
+    NONE = auto()  # the remedy is all that there is to say
+    CARD_IS_HELD = auto()
+    GRAPH_TOO_BIG = auto()
+    BAD_ESTIMATE = auto()
+    GPU_WENT_UNUSED = auto()
+    MAY_BE_LOST_ACCESS = auto()
+    GPU_OR_BACKEND_MISSING = auto()
+    LOST_OR_NEVER_GIVEN = auto()
+    CPU_BUILD = auto()
+    DENIED_AT_START = auto()
+    LOAD_REFUSED = auto()
+    SLOW_LOAD = auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     cause: Cause
     detail: str = ""  # what is known beyond the meaning of its cause
     held_now: str = ""  # who holds the card at this moment
     advice: str = ""  # what the owner can do. It never suggests a restart: `advise` adds that where it is safe.
+    particular: Advice | None = None  # which `advice` to give, where that of its cause does not fit
     remedy: Remedy | None = None  # what cures it. For lost access, the guard is tried before a restart.
     models: tuple[str, ...] = ()  # the names of those that it slows
     proof: str | None = None  # a reading that no client can forge. staygpu applies a remedy only with one.

@@ -25,6 +25,7 @@ class Probe:
     detail: str = ""
     at: float = 0.0  # when it began
     mounted: frozenset[str] | None = None  # the NVIDIA nodes that are bind mounts, where it could tell
+    has_no_nodes: bool = False  # the shell ran and found no /dev/nvidiactl, as on WSL2
 
     @property
     def opens(self) -> bool | None:

@@ -5,7 +5,6 @@ from collections import deque
 
 from staygpu_exporter.clock import has_passed
 from staygpu_exporter.engines import cuda
-from staygpu_exporter.engines.catalog import dialect_of
 from staygpu_exporter.engines.gin import STREAM_SKEW, read_requests
 from staygpu_exporter.interpret.load import Load
 from staygpu_exporter.interpret.server_log import Revision, ServerLog
@@ -35,11 +34,12 @@ class Observations:
         self.container, self.trust_log = container, trust_log
         self.first_seen_at = now
 
-        self.log = ServerLog(Installation(install="container", vendor="nvidia" if container.wants_gpu else None))
-        self.log.engine = dialect_of(container.engine).name
+        self.log = ServerLog(
+            container.engine, Installation(install="container", vendor="nvidia" if container.wants_gpu else None)
+        )
         # Another program's log is followed from now on only, so its earlier use of the GPU is taken as given.
-        self.backlog_read = not container.engine.is_server
-        self.log.run.had_cuda = container.wants_gpu and not container.engine.is_server
+        self.backlog_read = not container.engine.logs_loads
+        self.log.run.had_cuda = container.wants_gpu and not container.engine.logs_loads
         self.log_problem: str | None = None
         self.first_discovery = FirstDiscovery(container.started_at)
         self.trial_found_a_card = False
@@ -171,7 +171,7 @@ class Observations:
                     self.pull_began_at = None
             case facts.RequestSeen():
                 self.last_request_at = max(self.last_request_at, at)
-                if self.container.engine.name != "ollama":  # whose access lines are counted
+                if not self.container.engine.logs_requests:  # whose access lines are counted
                     self._count_if_on_the_cpu(fact.ended, counts)
             case facts.Timing():
                 counts.add_timing(fact)

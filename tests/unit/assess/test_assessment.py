@@ -6,7 +6,7 @@ import pytest
 
 from staygpu_exporter.engines.catalog import engine_named, scanner
 from staygpu_exporter.model.container import Container, RunId
-from staygpu_exporter.model.engine import Served
+from staygpu_exporter.model.engine import Engine, Served
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.readings import (
     Access,
@@ -80,7 +80,8 @@ def test_a_download_is_work_until_its_request_ends(route):
     assert (busy(began), busy(began + ended)) == ("it is pulling a model", None)
 
 
-def test_assessing_writes_nothing_into_what_was_observed():
+def test_assessing_writes_nothing_into_what_was_observed(monkeypatch):
+    monkeypatch.setattr(Engine, "__reduce__", lambda engine: (str, (engine.name,)))
     watch = tracking(TOO_SMALL + "cuda driver library failed to get device context 800")
     serve(watch)
     before = pickle.dumps({**vars(watch.observed), "container": None})

@@ -12,7 +12,7 @@ from staygpu_exporter.model.rules import Record
 from tests.unit.engines.meanings import MEANINGS
 
 RECORD = "time=2026-01-05T10:00:00.000Z level=INFO source=server.go:1 "
-RULES = [(None, rule) for rule in ggml.RULES] + [(engine.name, rule) for engine in ENGINES for rule in engine.rules]
+RULES = [(None, rule) for rule in ggml.RULES] + [(engine, rule) for engine in ENGINES for rule in engine.rules]
 
 
 def facts_in(text):
@@ -37,7 +37,7 @@ def test_an_engine_reads_on_past_the_lines_of_every_other(engine):
     *_, last = scanner(engine).scan(
         f"{others}level=info msg=hello\n{RECORD * isinstance(engine.rules[0], Record)}{own}"
     )
-    assert (last.engine, last.line) == (engine.name, others.count("\n") + 2)
+    assert (last.engine, last.line) == (engine, others.count("\n") + 2)
 
 
 def test_each_line_rule_starts_with_a_literal():

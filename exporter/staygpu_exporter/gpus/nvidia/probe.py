@@ -7,8 +7,6 @@ from staygpu_exporter.model.grant import CARD_NODE, CONTROL_NODE
 from staygpu_exporter.model.readings import Access, Probe
 from staygpu_exporter.text import plain
 
-NO_NODES = "the container has no /dev/nvidiactl"
-
 _CONTROL_NODES = (CONTROL_NODE, "/dev/nvidia-uvm")
 _LIST_MOUNTS = (
     'while read -r _ _ _ _ at _; do case $at in /dev/nvidia*|/dev/dri/*) echo "mounted $at";; esac; '
@@ -47,4 +45,5 @@ def read_probe(output: str, at: float, user_mounts: Set[str] = frozenset()) -> P
     if not output.rstrip().endswith("probed"):
         return Probe(Access.CANNOT_TELL, f"`sh` did not run in the container: {plain(output, 160)}", at)
     complaint = next((line for line in output.splitlines() if f"{CONTROL_NODE}:" in line), None)
-    return Probe(Access.CANNOT_TELL, plain(complaint) if complaint else NO_NODES, at, mounted)
+    detail = plain(complaint or f"the container has no {CONTROL_NODE}")
+    return Probe(Access.CANNOT_TELL, detail, at, mounted, has_no_nodes=not complaint)

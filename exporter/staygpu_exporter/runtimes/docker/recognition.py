@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from staygpu_exporter.engines.catalog import ENGINES, engine_named, engine_of, scanner
+from staygpu_exporter.engines.catalog import ENGINES, engine_of, scanner
 from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.engine import Engine
@@ -33,7 +33,7 @@ class Recognizer:
         for details in containers:
             engine, looked_at = before.get(details.run, (GENERIC, 0))
             is_young = looked_at - (stamp_seconds(details.state.started_at) or 0) < _STARTS_WITHIN
-            if engine is GENERIC and details.state.running and is_young and abs(now - looked_at) > _PAUSE:
+            if not engine.is_known and details.state.running and is_young and abs(now - looked_at) > _PAUSE:
                 engine, looked_at = self._by_processes(details) or self._by_log(details) or GENERIC, now
             self._found[details.run] = engine, looked_at
         return {run: engine for run, (engine, _) in self._found.items()}
@@ -43,19 +43,16 @@ class Recognizer:
             rows = self._api.get(container_path(details.id, "top"), Processes).processes
             engines = {engine_of(command=row[-1]) for row in rows if row and not _WRAPPER.match(row[-1])}
             # A llama-server beside another program is that one's child, as in llama-swap, and comes and goes.
-            servers = engines if len(engines) == 1 else engines - {engine_named("llama-server")}
-            return next((engine for engine in ENGINES if engine in servers and engine is not GENERIC), None)
+            servers = engines if len(engines) == 1 else {each for each in engines if not each.is_runner}
+            return next((engine for engine in ENGINES if engine in servers and engine.is_known), None)
         return None
 
     def _by_log(self, details: Details) -> Engine | None:
-        started, start, ollama = int(stamp_seconds(details.state.started_at) or 0), b"", engine_named("ollama")
+        started, start = int(stamp_seconds(details.state.started_at) or 0), b""
         query = {"since": started, "until": started + _STARTS_WITHIN}
         with suppress(SourceError), closing(self._api.log(details.id, query, tty=details.config.tty)) as log:
             while len(start) < _FIRST_BYTES and (data := next(log, None)) is not None:
                 start += data
-        entries = scanner(ollama).scan(start.decode(errors="replace"))
-        return (
-            ollama
-            if any(isinstance(each.fact, ServerStarted) and each.engine == ollama.name for each in entries)
-            else None
-        )
+        entries = scanner().scan(start.decode(errors="replace"))
+        starters = (each.engine for each in entries if isinstance(each.fact, ServerStarted))
+        return next((engine for engine in starters if engine and engine.searches_at_start), None)

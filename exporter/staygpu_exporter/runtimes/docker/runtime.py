@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.host.processes import device_mounts, own_container_id
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.engine import Engine
@@ -58,7 +57,7 @@ class DockerRuntime:
             unknown = [
                 each
                 for each in chosen
-                if each is not own and engine_in(each) is GENERIC and "staygpu.engine" not in each.config.labels
+                if each is not own and not engine_in(each).is_known and "staygpu.engine" not in each.config.labels
             ]
             self._recognised = self._recognizer.engines_in(unknown)
         watched = (
@@ -102,7 +101,7 @@ class DockerRuntime:
         dependents = self._selector.inventory.dependents_of(container.id, container.name)
         return replace(
             container,
-            only_by_watch_all=recognised not in (None, GENERIC),
+            only_by_watch_all=bool(recognised and recognised.is_known),
             grant=grant,
             dependents=dependents,
             api_urls=(url,) if url else container.api_urls,

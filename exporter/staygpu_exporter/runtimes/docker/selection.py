@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from staygpu_exporter.engines.catalog import engine_named, engine_of, is_a_server
-from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError
 from staygpu_exporter.runtimes.docker.answers import Details, Summary
 from staygpu_exporter.runtimes.docker.api import DockerApi
@@ -100,8 +99,8 @@ class Selector:
         chosen = []
         for summary in summaries:
             # Once a tag has moved on, the list shows the image's id, and only `inspect` still has its name.
-            likely = engine_of(summary.image) is not GENERIC or _IMAGE_ID.fullmatch(summary.image)
-            is_declared = engine_named(summary.labels.get("staygpu.engine", "")) is not GENERIC
+            likely = engine_of(summary.image).is_known or _IMAGE_ID.fullmatch(summary.image)
+            is_declared = engine_named(summary.labels.get("staygpu.engine", "")).is_known
             if opts_in(summary.labels) or ((likely or is_declared) and not narrowed and not opts_out(summary.labels)):
                 details = self.try_inspect(summary.name)
                 chosen += [details] if details and (opts_in(summary.labels) or _serves(details)) else []
@@ -110,6 +109,6 @@ class Selector:
 
 def _serves(details: Details) -> bool:
     engine, is_declared = engine_in(details), "staygpu.engine" in details.config.labels
-    return engine is not GENERIC and (
+    return engine.is_known and (
         engine.serves(details.command) if is_declared else is_a_server(details.config.image, details.command)
     )

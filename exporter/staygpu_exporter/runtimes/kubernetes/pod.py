@@ -6,7 +6,6 @@ from pathlib import PurePath
 from typing import Any
 
 from staygpu_exporter.engines.catalog import engine_named, engine_of, is_a_server, is_set_to_the_cpu
-from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Listing
@@ -70,7 +69,7 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
     name, command, environment = spec["name"], _command(spec), _environment(spec)
     labels = pod["metadata"].get("labels", {})
     engine = engine_of(spec["image"], command)
-    engine = engine_named(labels.get("staygpu.engine", "")) if engine is GENERIC else engine
+    engine = engine if engine.is_known else engine_named(labels.get("staygpu.engine", ""))
     state = status.get("state", {})
     # While the kubelet backs off, the run that ended is found under the last state.
     ended = state.get("terminated") or ({} if "running" in state else status.get("lastState", {}).get("terminated", {}))

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from staygpu_exporter.engines.catalog import scanner
-from staygpu_exporter.gpus.nvidia.probe import NO_NODES, probe_script, read_probe
+from staygpu_exporter.gpus.nvidia.probe import probe_script, read_probe
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
 from staygpu_exporter.model.facts import GpuDiscovered
@@ -70,7 +70,7 @@ def try_starting(api: DockerApi, details: Details, *, had_nodes: bool) -> Prefli
         return Preflight(False, f"its command needs {plain(missing[1])}, which is gone")
     if probe.access is Access.OPEN:
         return Preflight(True, "a trial container opened the GPU")
-    if probe.detail == NO_NODES and not had_nodes:
+    if probe.has_no_nodes and not had_nodes:
         return Preflight(True, "a trial container started")
     return Preflight(
         False, _DENIED_FROM_THE_START if probe.access is Access.DENIED else f"in a trial container, {probe.detail}"
