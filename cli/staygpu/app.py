@@ -23,10 +23,10 @@ from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.collector import Collector
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.change import Sink
-from staygpu_exporter.model.checks import Checks
+from staygpu_exporter.model.job import Wanted
 from staygpu_exporter.model.snapshot import Snapshot
 from staygpu_exporter.monitor import Monitor
-from staygpu_exporter.watch import WatchSettings
+from staygpu_exporter.observe.observations import WatchSettings
 from staygpu_exporter.web_client import url_of
 from staygpu_watchdog.policy.decision import Limits
 from staygpu_watchdog.remedies.guard.guards import Guards
@@ -55,7 +55,7 @@ class Tuning:
 
 class Loop:
     def __init__(self, backends: Backends, tuning: Tuning, state_dir: Path, jobs: Jobs, clock: Clock) -> None:
-        self._jobs, self._clock, self._journal = jobs, clock, Journal(state_dir, clock.boot)
+        self._jobs, self._clock, self._journal = jobs, clock, Journal(state_dir, clock)
         collector = Collector(
             runtime=backends.runtime,
             driver=backends.driver,
@@ -64,10 +64,10 @@ class Loop:
             clock=clock,
             interval=tuning.interval,
         )
-        watching = WatchSettings(tuning.probe_interval, tuning.limits.trust_log)
-        self._history = History(state_dir)
+        watching = WatchSettings(tuning.interval, tuning.probe_interval, tuning.limits.trust_log)
+        self._history = History(state_dir, clock)
         past = self._history.contents
-        incidents = Incidents(past.open, past.watched_until)
+        incidents = Incidents(past.open, past.watched_until - clock.skew(past.clock))
         self._monitor = Monitor(collector, Checkpoint(state_dir), watching, incidents, clock)
         self._outbox = Outbox(backends.destinations, backends.send, state_dir, past, jobs, clock)
         self._watchdog = Watchdog(
@@ -80,22 +80,24 @@ class Loop:
             restarts=Restarts(self._journal, backends.restarter, backends.connect, jobs, clock),
         )
         self._sinks: list[Sink] = [log_change, self._history.note]
-        self._wanted = Checks()
+        self._wanted: Wanted = frozenset()
 
     def ask(self) -> float:
         """Starts the jobs that are due. Returns how long to wait for their answers before the next step."""
         return self._monitor.ask(self._wanted)
 
     def step(self) -> tuple[Snapshot, Report]:
-        self._journal.keep_up(self._clock.now())  # first, since its times move if the clock has been set
+        self._journal.keep_up()
         self._jobs.collect()
         snapshot = self._monitor.look()
         report = self._watchdog.step(snapshot)
         self._wanted = report.wanted
+        for reading in report.readings:
+            self._monitor.apply(reading)
         for change, sink in product((*snapshot.changes, *report.changes), self._sinks):
             sink(change)
         history, outbox = self._history, self._outbox
-        history.keep_up(snapshot.at, watching=bool(snapshot.listing and not snapshot.listing.problem))
+        history.keep_up(watching=bool(snapshot.listing and not snapshot.listing.problem))
         problems = tuple(filter(None, [history.file.problem, *outbox.problems.values()]))
         report = replace(report, history=history.contents, notifications=dict(outbox.outcomes), sink_problems=problems)
         outbox.step(snapshot, report)
@@ -104,8 +106,8 @@ class Loop:
     def close(self) -> None:
         """Waits for a message that is on its way, or the next sidecar would send it again."""
         self._history.save()
-        deadline = self._clock.monotonic() + _LAST_MESSAGE_WITHIN
-        while self._outbox.is_sending and self._clock.monotonic() < deadline:
+        deadline = self._clock.now() + _LAST_MESSAGE_WITHIN
+        while self._outbox.is_sending and self._clock.now() < deadline:
             self._jobs.wait(0.1)
             self._jobs.collect()
 

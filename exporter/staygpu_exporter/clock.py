@@ -1,4 +1,8 @@
-"""The loop's only source of time, so that a test can hand it another."""
+"""The loop's only source of time, so that a test can hand it another.
+
+Every wait, window and age is in loop time, which counts from long before the boot and cannot be set. So 0 means never.
+Wall time is for showing and storing, and is loop time plus the skew.
+"""
 
 import time
 from contextlib import suppress
@@ -8,34 +12,39 @@ from pathlib import Path
 
 from staygpu_exporter.model.numbers import Seconds
 
-_LEAST_JUMP = 2.0
+BOOTED_AT = 4e9  # in loop time
+_LEAST_JUMP = 0.1
 
 
 @dataclass(frozen=True)
 class Boot:
-    """When the machine started, by the wall clock. That moment moves only if someone sets the clock."""
+    """Stored beside wall times, so that they can be read back right after the clock has been set."""
 
     boot: str  # the kernel's id of this boot
-    booted_at: Seconds
-
-    def jump_since(self, earlier: "Boot") -> float:
-        """How far the clock has been set. That cannot be known across a reboot, and then reads 0."""
-        jump = self.booted_at - earlier.booted_at
-        return jump if self.boot and self.boot == earlier.boot and abs(jump) > _LEAST_JUMP else 0.0
+    booted_at: Seconds  # by the wall clock
 
 
 class Clock:
-    def now(self) -> float:
-        return time.time()
+    _skew = 0.0
 
-    def monotonic(self) -> float:
-        return time.monotonic()
+    def now(self) -> float:
+        return BOOTED_AT + time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+    def wall(self) -> float:
+        return time.time()
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     def boot(self) -> Boot:
-        return Boot(_boot_id(), time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)))
+        if abs((skew := self.wall() - self.now()) - self._skew) > _LEAST_JUMP:  # so that shown times do not jitter
+            self._skew = round(skew, 3)
+        return Boot(_boot_id(), BOOTED_AT + self._skew)
+
+    def skew(self, stored: Boot | None = None) -> float:
+        """The present one or, if they are of this boot, that with which some times were stored."""
+        boot = self.boot()
+        return (stored if stored and boot.boot and stored.boot == boot.boot else boot).booted_at - BOOTED_AT
 
 
 @cache
@@ -43,8 +52,3 @@ def _boot_id() -> str:
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return ""
-
-
-def has_passed(seconds: float, since: float | None, now: float) -> bool:
-    """Also true once the clock has been set back, so that nothing waits for the old time to come again."""
-    return since is None or not 0 <= now - since < seconds

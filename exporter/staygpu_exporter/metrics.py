@@ -39,7 +39,9 @@ def _sidecar(snapshot: Snapshot) -> Iterator[Metric]:
     )
     watched = len(snapshot.assessments) if snapshot.listing else None
     yield gauge("watched_containers", "Containers that are watched.", [], [([], watched)])
-    yield gauge("snapshot_timestamp_seconds", "When these readings were put together.", [], [([], snapshot.at or None)])
+    yield gauge(
+        "snapshot_timestamp_seconds", "When these readings were put together.", [], [([], snapshot.wall(snapshot.at))]
+    )
 
 
 def _gpus(snapshot: Snapshot) -> Iterator[Metric]:

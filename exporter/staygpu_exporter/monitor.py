@@ -7,13 +7,14 @@ from staygpu_exporter.assess.incidents import Incidents
 from staygpu_exporter.checkpoint import Checkpoint
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.collector import Collector
-from staygpu_exporter.collect.schedule import needs_every_node
 from staygpu_exporter.explain.notices import Notices
-from staygpu_exporter.model.checks import Checks
-from staygpu_exporter.model.readings import HOST, ContainerUpdated, HostReading, Listing, Reading, RunReading
+from staygpu_exporter.model.container import RunId
+from staygpu_exporter.model.job import Job, Wanted
+from staygpu_exporter.model.readings import HOST, ContainerUpdated, Cursor, HostReading, Listing, Reading, RunReading
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import State
-from staygpu_exporter.watch import Job, Watch, WatchSettings
+from staygpu_exporter.observe.observations import WatchSettings
+from staygpu_exporter.watch import Watch
 
 _MOST_XIDS = 256
 _BUSY_TICK, _TICK, _RESTING_TICK = 0.25, 1.0, 3.0  # seconds between steps, which are most of the idle CPU time
@@ -29,18 +30,20 @@ class Monitor:
         clock: Clock,
     ) -> None:
         self._collector, self._checkpoint, self._watching, self._clock = collector, checkpoint, watching, clock
-        collector.deliver = self._apply
+        collector.deliver = self.apply
         self._watches: dict[str, Watch] = {}
+        self._by_run: dict[RunId, Watch] = {}
         self._notices, self._incidents = Notices(), incidents
         self._listing: Listing | None = None
         self._host: HostReading | None = None
         self._xids: Counter[tuple[str, int]] = Counter()
 
-    def ask(self, wanted: Checks) -> float:
+    def ask(self, wanted: Wanted) -> float:
         """Starts the jobs that are due. Returns how long the loop may wait for their answers."""
-        self._collector.watch_closely(wanted.close_watch)
+        jobs = {job for _, job in wanted}
+        self._collector.watch_closely(Job.LIST in jobs)
         self._start_jobs(wanted, now := self._clock.now())
-        if wanted.probes or wanted.polls or wanted.close_watch:
+        if jobs & {Job.PROBE, Job.POLL, Job.LIST}:
             return min(self._collector.tick(), _BUSY_TICK)
         can_rest = all(watch.can_rest_until(now + _RESTING_TICK, wanted) for watch in self._watches.values())
         return min(self._collector.tick(), _RESTING_TICK if can_rest else _TICK)
@@ -52,31 +55,37 @@ class Monitor:
             self._checkpoint.save({name: watch.counted for name, watch in self._watches.items()})
         return snapshot
 
-    def _apply(self, reading: Reading) -> None:
-        now = self._clock.now()
+    def apply(self, reading: Reading) -> None:
+        now, skew = self._clock.now(), self._clock.skew()
         match reading:
             case Listing():
-                self._list(reading, now)
+                self._list(reading, now, skew)
             case HostReading():
-                self._host = reading
-                self._xids += Counter(xid for xid in reading.xids if xid in self._xids or len(self._xids) < _MOST_XIDS)
-                for each in self._watches.values():
-                    each.note_host(reading, now)
-            case ContainerUpdated() if reading.name in self._watches:
-                self._watches[reading.name].note_updated(now)
-                self._watches[reading.name].observed.was_updated = True
-            case RunReading() if watch := next(
-                (each for each in self._watches.values() if each.container.run == reading.run), None
-            ):
-                changed_at, denied = watch.observed.models_changed_at, watch.observed.denied
-                watch.apply(reading, now)
-                if watch.observed.models_changed_at != changed_at:
+                self._read_host(reading)
+            case ContainerUpdated() if watch := self._watches.get(reading.name):
+                watch.schedule.upset_at, watch.observed.was_updated = now, True
+            case RunReading() if watch := self._by_run.get(reading.run):
+                changed_at, denied = watch.observed.changed_at, watch.observed.access.denied
+                watch.apply(reading, now, skew)
+                if watch.observed.changed_at != changed_at:
                     self._collector.read_host_soon()
-                if watch.observed.denied and not denied:  # one reload cuts off every container
+                if watch.observed.access.denied and not denied:  # one reload cuts off every container
                     for other in set(self._watches.values()) - {watch}:
-                        other.note_updated(now)
+                        other.schedule.upset_at = now
 
-    def _list(self, listing: Listing, now: float) -> None:
+    def _read_host(self, host: HostReading) -> None:
+        if host.hung and self._host:  # a fault does not end because its source goes silent
+            host = replace(host, driver_fault=self._host.driver_fault)
+        if self._listing and self._listing.own and self._listing.own.grant.cards:  # a runner may be on another card
+            runners = {key: tuple(replace(r, vram=r.vram or None) for r in each) for key, each in host.runners.items()}
+            host = replace(host, runners=runners)
+        self._host = host
+        self._xids += Counter(xid for xid in host.xids if xid in self._xids or len(self._xids) < _MOST_XIDS)
+        for watch in self._watches.values():
+            if watch.container.id in host.containers and host.at >= watch.observed.first_seen_at:
+                watch.observed.add_host(host)
+
+    def _list(self, listing: Listing, now: float, skew: float) -> None:
         if listing.problem:
             self._listing = replace(listing, names=self._listing.names if self._listing else {})
             return
@@ -95,19 +104,23 @@ class Monitor:
             name = container.name
             known = by_id.get(container.run.container) or by_name.get(name)
             self._watches[name] = known or Watch(
-                container, self._watching, self._checkpoint.get(name) if self._checkpoint else None, now
+                container, self._watching, self._checkpoint.get(name) if self._checkpoint else None, now, skew
             )
-            self._watches[name].note_listing(container, now)
-        self._collector.follow([(watch.container, watch.counted.cursor) for watch in self._watches.values()])
+            self._watches[name].note_listing(container, now, skew)
+        self._by_run = {watch.container.run: watch for watch in self._watches.values()}
+        self._collector.follow(
+            [(each.container, Cursor(each.counted.stamp, each.counted.repeats)) for each in self._watches.values()]
+        )
 
-    def _start_jobs(self, wanted: Checks, now: float) -> None:
+    def _start_jobs(self, wanted: Wanted, now: float) -> None:
         if not self._listing or self._listing.problem:
             return
         for name, watch in self._watches.items():
-            jobs = watch.take_jobs(wanted, now)
+            watch.schedule.running |= (jobs := watch.schedule.due(wanted, now))
             if Job.PROBE in jobs:
-                every_node = name in wanted.probes or needs_every_node(watch.observed)
-                self._collector.probe(watch.container, watch.observed.suspicions, every_node=every_node)
+                watch.schedule.probed_at = now
+                every_node = (name, Job.PROBE) in wanted or watch.schedule.needs_every_node()
+                self._collector.probe(watch.container, every_node=every_node)
             if Job.POLL in jobs:
                 self._collector.poll(watch.container)
             if Job.SAMPLE in jobs:
@@ -116,26 +129,26 @@ class Monitor:
     def _look(self, now: float) -> Snapshot:
         listing, host = self._listing or Listing(), self._host or HostReading()
         holders: Counter[tuple[str, str]] = Counter()
-        totals: Counter[str] = Counter()
         for (container_id, gpu), size in host.holders.items():
             name = HOST if container_id == HOST else listing.names.get(container_id, container_id[:12])
             holders[name, gpu] += size
-            totals[name] += size
 
         assessments, settling = [], set()
         for name, watch in self._watches.items():
-            seen = None if listing.problem else watch.assess(host, totals, now)
+            seen = None if listing.problem else watch.assess(host, holders, now)
             if seen is None:
                 settling.add(name)
                 seen = Assessment(container=watch.container, state=State.UNKNOWN)
             assessments.append(replace(seen, listed_at=0 if listing.problem else listing.at))
-        changes = self._incidents.note(assessments, totals, now) if self._listing and not listing.problem else []
-        for change in (change for change in changes if change.is_new):
-            self._watches[change.incident.container].count_incident(change.incident.cause)
+        skew = self._clock.skew()
+        changes = self._incidents.note(assessments, now, skew) if self._listing and not listing.problem else []
         for seen in assessments:
-            self._watches[seen.container.name].note_assessment(seen, now)
+            run = seen.container.run
+            new = frozenset(each.incident.cause for each in changes if each.is_new and each.incident.run == run)
+            self._by_run[run].count_incidents(new, self._incidents.open_in(run), complete=seen.complete)
         snapshot = Snapshot(
             at=now,
+            skew=skew,
             listing=self._listing,
             host=self._host,
             holders=holders,

@@ -2,10 +2,11 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 import structlog
@@ -15,6 +16,8 @@ from staygpu_exporter.text import plain
 LARGEST_FILE = 2**24
 
 _Content = TypeVar("_Content")
+
+log = structlog.get_logger()
 
 
 class DamagedError(Exception):
@@ -32,11 +35,12 @@ class _Header:
 
 @dataclass(frozen=True)
 class StoredFile(Generic[_Content]):
-    """An older format opens as long as every field that was added since has a default."""
+    """An older format opens through `upgrade`, and through the defaults of the fields that were added since."""
 
     path: Path
     kind: type[_Content]
     format: int
+    upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
     def read(self) -> _Content | None:
         """None where there is no such file. Raises OSError where there is one that cannot be read."""
@@ -45,6 +49,8 @@ class StoredFile(Generic[_Content]):
                 data = file.read(LARGEST_FILE)
             if (found := msgspec.json.decode(data, type=_Header).format) > self.format:
                 raise NewerFormatError(f"{self.path} was written by a newer staygpu (format {found}); run that release")
+            if found < self.format:
+                return msgspec.convert(self.upgrade(msgspec.json.decode(data)), self.kind)
             return msgspec.json.decode(data, type=self.kind)
         except FileNotFoundError:
             return None
@@ -78,36 +84,45 @@ class StoredFile(Generic[_Content]):
         return self.path.rename(next(name for name in names if not name.exists()))
 
 
-class ExpendableFile(Generic[_Content]):
-    """A file that staygpu can do without. Its problems are logged once, and stop nothing."""
+class StateFile(Generic[_Content]):
+    """A stored file in a running sidecar, whose problems are logged once and stop nothing."""
 
-    def __init__(self, file: StoredFile[_Content]) -> None:
-        self._file, self._may_replace = file, True
+    def __init__(self, file: StoredFile[_Content], consequence: str = "staygpu goes on without it") -> None:
+        self._file, self._consequence = file, consequence
+        self.was_read = False  # until it is, it must not be replaced
         self.problem: str | None = None
+        self.damage: str | None = None
 
     def read(self) -> _Content | None:
+        content = None
         try:
             try:
-                return self._file.read()
+                content = self._file.read()
             except DamagedError as error:
-                self._fail(f"{self._file.path} was damaged ({error}), and is kept as {self._file.set_aside().name}")
+                aside = self._file.set_aside().name
+                self.damage = f"{self._file.path} was damaged: {error}. It is kept as {aside}, and starts anew."
+                log.warning(self.damage)
+            self.was_read = True
         except NewerFormatError as error:
-            self._may_replace = False
             self._fail(str(error))
         except OSError as error:
-            self._may_replace = False
             self._fail(f"cannot read {self._file.path} ({error.strerror})")
-        return None
+        return content
 
-    def write(self, content: _Content, *, durable: bool = True) -> None:
-        if self._may_replace:
-            try:
-                self._file.write(content, durable=durable)
-                self.problem = None
-            except OSError as error:
-                self._fail(f"cannot write {self._file.path} ({error.strerror})")
+    def write(self, content: _Content, *, durable: bool = True) -> bool:
+        if not self.was_read:
+            return False
+        try:
+            self._file.write(content, durable=durable)
+        except OSError as error:
+            self._fail(f"cannot write {self._file.path} ({error.strerror})")
+            return False
+        if self.problem:
+            log.info(f"{self._file.path.name} works again.")
+        self.problem = None
+        return True
 
     def _fail(self, problem: str) -> None:
         if not self.problem:
-            structlog.get_logger().warning("staygpu goes on without one of its files.", problem=problem)
+            log.warning(f"{self._file.path.name} does not work, so {self._consequence}.", problem=problem)
         self.problem = problem

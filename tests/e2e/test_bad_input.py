@@ -91,7 +91,7 @@ def test_in_128_mib_it_cures_a_loss_while_all_the_bad_input_goes_on(built_lab, t
     state = Box(lab, "sidecar").inspect()["State"]
     assert (state["Running"], state["OOMKilled"], "Traceback" in Box(lab, "sidecar").log()) == (True, False, False)
     assert (noisy.starts(), sidecar.status()["gpus"][0]["name"]) == (1, "Bad \ufffd GPU")
-    assert "box" in json.loads((tmp_path / "journal.json").read_text())["containers"]
+    assert "box" in json.loads((tmp_path / "journal.json").read_text())["remedies"]["restart"]
 
 
 @pytest.mark.parametrize("version", ["0.9.0", "0.24.0"])

@@ -28,7 +28,7 @@ def assert_cured_by_one_restart(lab, box, sidecar):
 
 
 def journal_phase(sidecar):
-    containers = json.loads((sidecar.state_dir / "journal.json").read_text())["containers"]
+    containers = json.loads((sidecar.state_dir / "journal.json").read_text())["remedies"].get("restart", {})
     return containers["box"]["attempts"][-1]["phase"] if containers else None
 
 

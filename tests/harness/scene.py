@@ -7,7 +7,7 @@ from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.change import Incident
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.counts import Counts, Tokens
-from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.readings import Access, Gpu, HostReading, Listing, Probe
 from staygpu_exporter.model.snapshot import Assessment, Model, Snapshot
 from staygpu_exporter.model.vocabulary import Placement, State
@@ -17,6 +17,7 @@ from staygpu_watchdog.guarding import Guarding
 from staygpu_watchdog.policy.decision import Decision, Reason
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.history import HistoryEntry, HistoryFile
+from staygpu_watchdog.store.journal import JournalFile
 from staygpu_watchdog.store.journal_entry import JournalEntry
 
 NOW = 1_800_000_000
@@ -74,7 +75,7 @@ def scene(name="ollama", model="llama3.1:8b"):
         state=State.FALLBACK,
         summary=lost.summary,
         began=NOW - 5,
-        slow_since=NOW - 5,
+        slow=((NOW - 5, NOW),),
         models=(model,),
         holders=((name, GIB),),
     )
@@ -82,7 +83,7 @@ def scene(name="ollama", model="llama3.1:8b"):
     entry = JournalEntry().plus(cured.end(Outcome.SUCCESS, f"Reloaded {model}.", NOW - 46))
     return snapshot, Report(
         decisions={name: Decision("Only just now.", Reason.BACKOFF, until=NOW + 80)},
-        entries={name: entry},
+        journal=JournalFile(None, {Remedy.RESTART: {name: entry}}),
         history=HistoryFile((HistoryEntry(incident=incident),), ((NOW - 3600, NOW),)),
         notifications={"success": 1},
         guards={name: Guarding(problem="--guard is off")},

@@ -4,8 +4,10 @@ import itertools
 from datetime import UTC, datetime
 
 from staygpu.notify.sender import Failure
-from staygpu_exporter.clock import Boot, Clock
+from staygpu_exporter.clock import BOOTED_AT, Boot, Clock
 from staygpu_exporter.engines.ggml.arguments import model_key
+from staygpu_exporter.gpus.nvidia.join import join
+from staygpu_exporter.gpus.nvidia.nvml import NvmlReading
 from staygpu_exporter.model.errors import NotFoundError, SourceError
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.grant import Platform
@@ -25,22 +27,19 @@ def stamp_of(seconds):
 
 class HandedClock(Clock):
     def __init__(self):
-        self.uptime, self.booted_at = 1000.0, 1.8e9
+        self.uptime, self.booted_at, self.boot_id = 1000.0, 1.8e9, "boot"
 
     def now(self):
-        return self.booted_at + self.uptime
+        return BOOTED_AT + self.uptime
 
     def wall(self):
         return self.booted_at + self.uptime
-
-    def monotonic(self):
-        return self.uptime
 
     def sleep(self, seconds):
         self.uptime += seconds
 
     def boot(self):
-        return Boot("boot", self.booted_at)
+        return Boot(self.boot_id, self.booted_at)
 
     def stamp(self, later=0):
         return stamp_of(self.wall() + later)
@@ -83,7 +82,7 @@ class Machine(Restarter):
         if key[0] == "log":
             server = next(each for each in self.servers if each.id == key[1].container.id)
             fails = server.log_is_broken or not server.log_driver or "log" in vars(self)
-            news = (news, self.clock.uptime if fails else server.printed)
+            news = (news, self.clock.uptime if fails else server.log_is_stalled or (server.printed,))
         before, self._streamed[key] = self._streamed.get(key), news
         return news == before and not (key[0] == "events" and self.events)
 
@@ -103,7 +102,8 @@ class Machine(Restarter):
             raise NotFoundError("that run has ended")
         if server.log_is_broken or not server.log_driver:
             raise SourceError("configured logging driver does not support reading")
-        return iter([b"", "".join(itertools.dropwhile(lambda line: line < first, server.lines)).encode()])
+        lines = () if server.log_is_stalled else itertools.dropwhile(lambda line: line < first, server.lines)
+        return iter([b"", "".join(lines).encode()])
 
     def execute(self, container, script, timeout=0):
         server = self.named(container)
@@ -122,27 +122,20 @@ class Machine(Restarter):
         return Usage({1: self.clock.uptime * (server.busy or any(each.last_lines for each in server.models.values()))})
 
     def read(self, containers):
-        def held_by(server, model):
-            return model.vram if server.device == "CUDA0" and not model.last_lines else 0
-
-        holders = {("neighbour", "GPU-1"): self.held, ("stranger", "GPU-2"): self.second_card or 0}
-        holders |= {(s.id, "GPU-1"): sum(held_by(s, model) for model in s.models.values()) for s in self.servers}
-        gpus = tuple(
-            _gpu(index, sum(size for (_, uuid), size in holders.items() if uuid == f"GPU-{index + 1}"))
-            for index in range(1 if self.second_card is None else 2)
-        )
-        by_process = self.pid_host and self.nvml_lists_processes
-        runners = {
-            server.id: tuple(
-                Runner(
-                    model.pid, RunnerArguments(model_key(blob_of(name))), held_by(server, model) if by_process else None
-                )
-                for name, model in server.models.items()
-            )
-            for server in self.servers * self.pid_host
-        }
-        holders = {holder: size for holder, size in holders.items() if size and by_process}
-        return HostReading(gpus=gpus, holders=holders, runners=runners)
+        """The real join, of a made-up NVML and process table."""
+        owners, runners, on_the_card = {1: "neighbour", 2: "stranger"}, {}, {1: self.held}
+        for server in self.servers:
+            runners[server.id] = []
+            for name, model in server.models.items():
+                owners[model.pid] = server.id
+                arguments = RunnerArguments(model_key(blob_of(name)))
+                runners[server.id].append(Runner(model.pid, BOOTED_AT + model.started, arguments))
+                on_the_card[model.pid] = model.vram * (server.device == "CUDA0" and not model.last_lines)
+        cards = [on_the_card, *[{2: self.second_card}] * (self.second_card is not None)]
+        gpus = tuple(_gpu(index, sum(held.values())) for index, held in enumerate(cards))
+        listed = [{pid: size for pid, size in held.items() if size and self.pid_host} for held in cards]
+        processes = {gpu.uuid: listed[gpu.index] if self.nvml_lists_processes else None for gpu in gpus}
+        return join(NvmlReading(HostReading(gpus=gpus), processes), *(owners, runners) if self.pid_host else ({}, {}))
 
     def read_anew(self):
         return self.read(())

@@ -87,7 +87,7 @@ class Server:
     paused: bool = False
     busy: bool = False
     log_is_broken: bool = False  # it cannot be opened
-    log_is_stalled: bool = False  # it opens, and new lines never reach it
+    log_is_stalled: bool = False  # it opens, and gives nothing
     api_is_silent: bool = False
     probe_is_slow: bool = False
     starts: int = 0
@@ -111,9 +111,8 @@ class Server:
 
     def print(self, *lines):
         self.clock.sleep(0.001)
-        if not self.log_is_stalled:
-            stamp, self.printed = self.clock.stamp(), self.printed + 1
-            self.lines += [f"{stamp} {line}\n" for line in lines]
+        stamp, self.printed = self.clock.stamp(), self.printed + 1
+        self.lines += [f"{stamp} {line}\n" for line in lines]
 
     def let_overtake(self, line, count, lead):
         """Puts a line of standard output `lead` seconds ahead of the last lines of standard error."""

@@ -8,9 +8,6 @@
 5. Counts, slow time and incidents are the machine's own. Where a source has failed, they are at most that.
 """
 
-import re
-
-from staygpu.web.page import render_page
 from staygpu_exporter.text import GIB
 from tests.loop.histories import SOURCE_FAILURES
 from tests.loop.ollama import EMBEDDER
@@ -27,10 +24,10 @@ class Referee:
         machine.note_remedy = self._judge_remedy
         self.events, self.misdeeds = set(), []
         self.pins = {}  # the owner's: each model's context
-        self.slow_requests = self.slow_seconds = self.losses = 0
+        self.slow_requests = self.provable_requests = self.slow_seconds = self.losses = 0
         self.slow_runners, self._loss_in_run = set(), None
         self._noted_at = self._right_at = self._lost_at = self.clock.uptime
-        self._was_slow, self._slow_at = False, {}
+        self._was_slow, self._slow_at, self._fast_at = False, {}, {}
 
     @property
     def sees_everything(self):
@@ -51,12 +48,10 @@ class Referee:
     def note_requests(self, name, times):
         """An access line names no model, so a request counts only if each that could have answered is on the CPU."""
         models = self.box.models
-        able = [model for other, model in models.items() if name == EMBEDDER or other != EMBEDDER]
+        able = [at for other, at in self._fast_at.items() if name == EMBEDDER or other != EMBEDDER]
         if models[name].is_slow and not models[name].vram:
             self.slow_requests += times
-            self.provable_requests += times * all(each.is_slow and not each.vram for each in able)
-
-    provable_requests = 0
+            self.provable_requests += times * (self.clock.uptime - max(able, default=0) > PERIOD)
 
     def note_truth(self, *, watched=True):
         now, box = self.clock.uptime, self.box
@@ -65,6 +60,7 @@ class Referee:
         self._noted_at, self._was_slow = now, bool(slow)
         self.slow_runners |= {model.pid for model in slow.values()}
         self._slow_at |= dict.fromkeys(slow, now)
+        self._fast_at |= {name: now for name, each in box.models.items() if each.vram or each.on_cpu_by_request}
         is_hit = box.lost or any(model.fell_in_a_loss for model in box.models.values())
         self.losses += is_hit and self._loss_in_run != box.starts
         self._loss_in_run = box.starts if is_hit else None
@@ -147,7 +143,7 @@ class Referee:
         counted = rig.value("requests_on_cpu_total")
         told = sum(incident["requests_on_cpu"] for incident in status["incidents"])
         assert told <= counted <= self.slow_requests, f"5: {told} and {counted} of {self.slow_requests} slow requests"
-        shown, period = _slow_seconds_on_the_page(status), PERIOD if self.sees_everything else SLOWEST_PERIOD
+        shown, period = _slow_seconds(status), PERIOD if self.sees_everything else SLOWEST_PERIOD
         slack = period * len(self.slow_runners)
         assert shown <= self.slow_seconds + slack, f"5: slow for {shown} s of {self.slow_seconds:.0f}"
         losses = sum(incident["cause"] == "gpu_access_lost" for incident in status["incidents"])
@@ -157,6 +153,9 @@ class Referee:
             assert told == counted >= self.provable_requests, f"5: {told} and {counted} of {self.provable_requests}"
 
 
-def _slow_seconds_on_the_page(status):
-    told = re.search(r"slow for (?:(\d+)h)?(?:(\d+)m)?(?:(\d+)s)?", render_page(status))
-    return sum(int(part or 0) * unit for part, unit in zip(told.groups(), (3600, 60, 1), strict=True)) if told else 0
+def _slow_seconds(status):
+    """Time in which two incidents were slow counts once."""
+    total = reached = 0
+    for start, end in sorted(span for incident in status["incidents"] for span in incident["slow"]):
+        total, reached = total + max(end - max(start, reached), 0), max(end, reached)
+    return total

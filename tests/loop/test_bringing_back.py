@@ -240,7 +240,6 @@ def test_a_sidecar_that_starts_during_a_load_counts_no_request_again(machine, wa
     box = machine.add(room=0)
     box.load("slow")
     box.room, rig = None, watch(mode="observe")
-    box.load("fast")
     rig.run(10)
     box.print(f'{RECORD}"starting llama server" cmd="ollama runner --model {blob_of("big")}"', *[ANSWERED] * 10)
     assert rig.run(20).value("requests_on_cpu_total") == 10

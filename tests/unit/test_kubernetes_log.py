@@ -17,12 +17,12 @@ from tests.loop.machine import HandedClock
 def test_a_slow_api_server_loses_no_line_silently(monkeypatch, delay, outcome):
     def log(*_, since, **__):
         clock.sleep(delay)
-        return [line] if clock.now() - since <= written_at else []
+        return [line] if clock.wall() - since <= written_at else []
 
     clock, kubernetes = HandedClock(), runtime.KubernetesRuntime([], {}, None)
-    written_at, line = clock.now(), f"{clock.stamp()} hello\n"
+    written_at, line = clock.wall(), f"{clock.stamp()} hello\n"
     clock.sleep(20)
-    monkeypatch.setattr(runtime, "time", SimpleNamespace(time=clock.now, time_ns=lambda: clock.now() * NANOSECONDS))
+    monkeypatch.setattr(runtime, "time", SimpleNamespace(time=clock.wall, time_ns=lambda: clock.wall() * NANOSECONDS))
     monkeypatch.setattr(kubernetes, "_client", SimpleNamespace(log=log))
     monkeypatch.setattr(kubernetes, "is_current", lambda _: True)
     with outcome:

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.follower import Follower
 from staygpu_exporter.collect.run_sources import RunSources
 from staygpu_exporter.collect.server_api import ServerApi
@@ -30,6 +29,7 @@ from staygpu_exporter.runtimes.kubernetes.pod import PodSettings, read_pod
 from staygpu_exporter.text import stamp_ns
 from staygpu_watchdog.remedies.restart.preflight import judge_by_nvml
 from tests.harness import serving
+from tests.loop.machine import HandedClock
 
 DENIED = "sh: can't open {}: Operation not permitted\n"
 
@@ -210,15 +210,16 @@ def test_nvml_vouches_only_for_a_driver_with_all_its_cards(gpus, error, passed):
 
 
 @pytest.mark.parametrize(("error", "most_tries"), [(ForbiddenError, 10), (SourceError, 240)])
-def test_in_an_hour_a_forbidden_probe_is_tried_only_a_few_times(monkeypatch, error, most_tries):
+def test_in_an_hour_a_forbidden_probe_is_tried_only_a_few_times(error, most_tries):
     def execute(*_):
         tries.append(error)
         raise error("no")
 
-    tries, questions = [], RunSources(SimpleNamespace(execute=execute), None, None, Clock())
-    for now in range(0, 3600, 15):
-        monkeypatch.setattr("time.monotonic", lambda now=now: now)
-        assert questions.probe(container(), every_node=False).detail == "no"
+    tries, clock = [], HandedClock()
+    sources = RunSources(SimpleNamespace(execute=execute), None, None, clock)
+    for _ in range(240):
+        clock.sleep(15)
+        assert sources.probe(container(), every_node=False).detail == "no"
     assert most_tries / 2 < len(tries) <= most_tries
 
 

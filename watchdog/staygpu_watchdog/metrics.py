@@ -6,14 +6,14 @@ from prometheus_client.core import Metric
 
 from staygpu_exporter.families import CONTAINER, Row, counter, gauge, histogram
 from staygpu_exporter.model.fault import Remedy
+from staygpu_exporter.model.snapshot import Snapshot
 from staygpu_watchdog.attempt import Outcome
 from staygpu_watchdog.policy.decision import Reason
 from staygpu_watchdog.report import Report
-from staygpu_watchdog.store.journal_entry import JournalEntry
 
 
-def families(report: Report) -> Iterator[Metric]:
-    entries = [(name, report.entries.get(name) or JournalEntry()) for name in report.decisions]
+def families(snapshot: Snapshot, report: Report) -> Iterator[Metric]:
+    entries = [(name, report.journal.entry(name, Remedy.RESTART)) for name in report.decisions]
     yield gauge(
         "watchdog_held",
         "1 while a needed restart waits for this reason.",
@@ -49,7 +49,7 @@ def families(report: Report) -> Iterator[Metric]:
         "last_restart_timestamp_seconds",
         "When staygpu last restarted the container.",
         [CONTAINER],
-        (([name], entry.last_restart_at) for name, entry in entries),
+        (([name], snapshot.wall(entry.last_restart_at)) for name, entry in entries),
     )
     yield counter(
         "notifications_total",
@@ -68,7 +68,7 @@ def _remedies(report: Report) -> Iterator[Row]:
     for name in report.decisions:
         for outcome in (Outcome.SUCCESS, Outcome.FAILURE):
             yield [name, Remedy.GUARD, outcome], report.guard_outcomes.get(name, {}).get(outcome, 0)
-        for remedy, entries in ((Remedy.MOVE_BACK, report.moves), (Remedy.RESTART, report.entries)):
-            entry = entries.get(name) or JournalEntry()
+        for remedy in (each for each in Remedy if each is not Remedy.GUARD):
+            entry = report.journal.entry(name, remedy)
             yield [name, remedy, Outcome.SUCCESS], entry.successes
             yield [name, remedy, Outcome.FAILURE], entry.failures

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from staygpu_exporter.model.change import Change
-from staygpu_exporter.model.checks import Checks
+from staygpu_exporter.model.job import Wanted
+from staygpu_exporter.model.readings import WatchdogReading
 from staygpu_watchdog.attempt import Attempt, Outcome
 from staygpu_watchdog.guarding import Guarding
 from staygpu_watchdog.policy.decision import Decision
 from staygpu_watchdog.store.history import HistoryFile
-from staygpu_watchdog.store.journal_entry import JournalEntry
+from staygpu_watchdog.store.journal import JournalFile
 from staygpu_watchdog.store.pause import Pause
 
 
@@ -17,15 +18,15 @@ from staygpu_watchdog.store.pause import Pause
 class Report:
     mode: str = "restart"
     decisions: Mapping[str, Decision] = field(default_factory=dict)
-    entries: Mapping[str, JournalEntry] = field(default_factory=dict)
-    moves: Mapping[str, JournalEntry] = field(default_factory=dict)
+    journal: JournalFile = field(default_factory=lambda: JournalFile(None))
     guards: Mapping[str, Guarding] = field(default_factory=dict)  # of the running containers that are exposed
     guard_outcomes: Mapping[str, Mapping[Outcome, int]] = field(default_factory=dict)
     pause: Pause = field(default_factory=Pause)
     journal_problem: str | None = None
     journal_notice: str | None = None
     own: Decision | None = None  # about the sidecar itself, while it lacks the GPU
-    wanted: Checks = field(default_factory=Checks)
+    wanted: Wanted = frozenset()
+    readings: tuple[WatchdogReading, ...] = ()
     must_exit: bool = False
     history: HistoryFile = field(default_factory=HistoryFile)  # this and the next two come from the loop's sinks
     notifications: Mapping[str, int] = field(default_factory=dict)  # counts by outcome
@@ -33,4 +34,4 @@ class Report:
     changes: tuple[Change, ...] = ()  # since the last report
 
     def open_attempt(self, name: str) -> Attempt | None:
-        return self.entries.get(name, JournalEntry()).open or self.moves.get(name, JournalEntry()).open
+        return next(filter(None, (self.journal.entry(name, remedy).open for remedy in self.journal.remedies)), None)

@@ -5,14 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 from staygpu_exporter.model.change import Notice
-from staygpu_exporter.model.checks import Checks
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.fault import Remedy
+from staygpu_exporter.model.job import Job, Wanted
+from staygpu_exporter.model.readings import WatchdogReading
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import State
-from staygpu_watchdog.attempt import Phase, holds_turn
+from staygpu_watchdog.attempt import Outcome, Phase, holds_turn
 from staygpu_watchdog.guarding import Guarding
-from staygpu_watchdog.policy.decision import ROUTINE_WAITS, Decision, Limits, Reason, Situation, Step
+from staygpu_watchdog.policy.decision import ROUTINE_WAITS, Decision, Limits, Reason, Situation
 from staygpu_watchdog.policy.own_restart import decide_own
 from staygpu_watchdog.policy.permission import forbidden
 from staygpu_watchdog.policy.remedy import decide
@@ -50,24 +51,25 @@ class Watchdog:
         now, pause, journal = snapshot.at, self._read_pause(), self._journal
         self._restarts.advance(snapshot, paused=pause.holds(now))
         self._moves.advance(snapshot, paused=pause.holds(now))
-        self._guarding = self._guards.step(snapshot, partial(forbidden, pause=pause, limits=self._limits, now=now))
+        shared = Situation(now=now, skew=snapshot.skew, pause=pause, journal_problem=journal.file.problem)
+        self._guarding = self._guards.step(snapshot, partial(forbidden, situation=shared, limits=self._limits))
         watched = (seen.container for seen in snapshot.assessments)
         guards = {each.name: self._guarding[each.run] for each in watched if each.run in self._guarding}
-        decisions = self._decide_all(snapshot, pause)
-        own = self._decide_own(snapshot, decisions, pause)
+        decisions = self._decide_all(snapshot, shared)
+        own = self._decide_own(snapshot, decisions, shared)
         report = Report(
             mode=self._limits.mode,
             decisions=decisions,
-            entries=journal.entries,
-            moves=journal.moves,
+            journal=journal.contents,
             guards=guards,
             guard_outcomes={name: dict(counts) for name, counts in self._guards.outcomes.items()},
             pause=pause,
-            journal_problem=journal.problem,
-            journal_notice=journal.notice,
+            journal_problem=journal.file.problem,
+            journal_notice=journal.file.damage,
             own=own,
-            wanted=self._wanted(decisions, guards, now),
-            must_exit=own is not None and Step.RESTART in own.steps and journal.promise_own_restart(now),
+            wanted=self._wanted(decisions, now),
+            readings=tuple(self._reading_of(seen.container, pause) for seen in snapshot.assessments),
+            must_exit=own is not None and Job.RESTART in own.jobs and journal.promise_own_restart(now),
         )
         self._forget_and_tidy(snapshot)
         changes = []
@@ -77,8 +79,8 @@ class Watchdog:
         self._last = replace(report, changes=(*changes, *self._new_holds(decisions), *_notices(self._last, report)))
         return self._last
 
-    def _decide_all(self, snapshot: Snapshot, pause: Pause) -> dict[str, Decision]:
-        now, journal, decisions = snapshot.at, self._journal, {}
+    def _decide_all(self, snapshot: Snapshot, shared: Situation) -> dict[str, Decision]:
+        now, decisions = snapshot.at, {}
         turn = next(
             (name for name, attempt in self._restarts.attempts.open().items() if holds_turn(attempt, now)), None
         )
@@ -87,21 +89,20 @@ class Watchdog:
             name, drain = seen.container.name, (seen.container.run, seen.state)
             self._forgive(seen, now)
             self._note_a_relapse(seen, now)
-            since = min(draining_before.get(drain, now), now)
+            since = draining_before.get(drain, now)
             preflight = self._preflights.starts.latest.get(seen.container.run)
-            situation = Situation(
-                entry=journal.entry(name),
-                moves=journal.entry(name, Remedy.MOVE_BACK),
+            situation = replace(
+                shared,
+                restarts=self._restarts.attempts.entry(name),
+                moves=self._moves.attempts.entry(name),
                 guard_under_way=self._guard_is_under_way(seen.container),
-                pause=pause,
-                journal_problem=journal.problem,
                 preflight=preflight,
                 discovery=self._preflights.discoveries.latest.get(seen.container.run),
                 draining_for=now - since,
                 another_moves=self._another_moves(name, snapshot),
                 turn_of=turn,
             )
-            decisions[name] = decision = decide(seen, situation, self._limits, now)
+            decisions[name] = decision = decide(seen, situation, self._limits)
             if decision.takes_turn:
                 turn = name
             if decision.remedy and (
@@ -109,14 +110,14 @@ class Watchdog:
                 or (decision.remedy is Remedy.MOVE_BACK and decision.held not in _OWNER_HOLDS)
             ):
                 self._draining_since[drain] = since
-            if Step.PREFLIGHT in decision.steps:
+            if Job.PREFLIGHT in decision.jobs:
                 had_nodes = not (seen.probe and seen.probe.has_no_nodes)
                 self._preflights.start(seen.container, snapshot.host, had_nodes=had_nodes)
-            if Step.TRY_DISCOVERY in decision.steps:
+            if Job.TRY_DISCOVERY in decision.jobs:
                 self._preflights.start_discovery(seen.container)
-            if Step.MOVE_BACK in decision.steps and (fault := seen.fault_for(Remedy.MOVE_BACK)):
+            if Job.MOVE_BACK in decision.jobs and (fault := seen.fault_for(Remedy.MOVE_BACK)):
                 self._moves.begin(seen, fault, now)
-            if Step.RESTART in decision.steps and preflight:
+            if Job.RESTART in decision.jobs and preflight:
                 self._restarts.begin(seen, preflight, now)
         return decisions
 
@@ -124,7 +125,7 @@ class Watchdog:
         """A wait that only a check has interrupted is not told again."""
         told, self._told_holds = self._told_holds, {}
         for name, decision in decisions.items():
-            if held := decision.held or (told.get(name) if Step.SAMPLE in decision.steps else None):
+            if held := decision.held or (told.get(name) if Job.SAMPLE in decision.jobs else None):
                 self._told_holds[name] = held
                 if held is not told.get(name):
                     notice = Notice(text=decision.why, container=name, details={"held": held.value})
@@ -136,51 +137,57 @@ class Watchdog:
     def _another_moves(self, name: str, snapshot: Snapshot) -> bool:
         read_at = snapshot.host.at if snapshot.host else 0
         latest = (
-            entry.attempts[-1] for other, entry in self._journal.moves.items() if other != name and entry.attempts
+            entry.attempts[-1]
+            for other, entry in self._journal.contents.entries(Remedy.MOVE_BACK).items()
+            if other != name and entry.attempts
         )
         return any(attempt.ended is None or attempt.ended >= read_at for attempt in latest)
 
     def _forgive(self, seen: Assessment, now: float) -> None:
-        entry, is_mended = self._journal.entry(seen.container.name), self._preflights.take_mended(seen.container.run)
+        entry, is_mended = (
+            self._restarts.attempts.entry(seen.container.name),
+            self._preflights.take_mended(seen.container.run),
+        )
         if entry.failures_in_a_row() and not entry.open and (seen.has_gpu or is_mended):
-            self._journal.record(seen.container.name, replace(entry, forgiven_at=now))
+            self._journal.record(seen.container.name, replace(entry, forgiven_at=now), Remedy.RESTART)
 
     def _note_a_relapse(self, seen: Assessment, now: float) -> None:
         container, window = seen.container, self._limits.relapse_window
-        if seen.lost_at is not None and window and seen.lost_at - container.started_at <= window:
-            entry = self._journal.entry(container.name)
+        if seen.lost_at is not None and window and seen.lost_at - seen.started_at <= window:
+            entry = self._restarts.attempts.entry(container.name)
             if (marked := entry.with_a_relapse(container.run, now)) != entry:
-                self._journal.record(container.name, marked)
+                self._journal.record(container.name, marked, Remedy.RESTART)
 
-    def _decide_own(self, snapshot: Snapshot, decisions: Mapping[str, Decision], pause: Pause) -> Decision | None:
+    def _decide_own(self, snapshot: Snapshot, decisions: Mapping[str, Decision], shared: Situation) -> Decision | None:
         listing, host = snapshot.listing, snapshot.host
         if not (host and host.own_access_lost and listing and not listing.problem):
             return None
-        decision = decide_own(
-            comes_back=listing.own_comes_back,
-            guard_under_way=self._guard_is_under_way(listing.own),
-            others=list(decisions.values()),
-            entries=self._journal.entries,
-            own_restarts=self._journal.own_restarts,
-            preflight=self._preflights.starts.latest.get(listing.own.run) if listing.own else None,
-            pause=pause,
-            limits=self._limits,
-            now=snapshot.at,
-        )
-        if listing.own and Step.PREFLIGHT in decision.steps:
+        preflight = self._preflights.starts.latest.get(listing.own.run) if listing.own else None
+        situation = replace(shared, guard_under_way=self._guard_is_under_way(listing.own), preflight=preflight)
+        others, journal = list(decisions.values()), self._journal.contents
+        decision = decide_own(others, journal, situation, self._limits, comes_back=listing.own_comes_back)
+        if listing.own and Job.PREFLIGHT in decision.jobs:
             self._preflights.start(listing.own, host, had_nodes=True)
         return decision
 
-    def _wanted(self, decisions: Mapping[str, Decision], guards: Mapping[str, Guarding], now: float) -> Checks:
-        restarts = self._restarts.attempts.open().values()
-        return Checks(
-            probes={name for name, decision in decisions.items() if Step.PROBE in decision.steps} | self._guards.probes,
-            samples={name for name, decision in decisions.items() if Step.SAMPLE in decision.steps},
-            polls=self._moves.attempts.waiting().keys(),
-            guarded={name for name, guarding in guards.items() if guarding.holds},
-            found_a_card={run for run, trial in self._preflights.discoveries.latest.items() if trial.passed},
-            close_watch=any(attempt.phase is not Phase.RELOADING and holds_turn(attempt, now) for attempt in restarts),
-        )
+    def _wanted(self, decisions: Mapping[str, Decision], now: float) -> Wanted:
+        restarts = self._restarts.attempts.open().items()
+        return {
+            *((name, job) for name, decision in decisions.items() for job in decision.jobs),
+            *((name, Job.PROBE) for name in self._guards.probes),
+            *((name, Job.POLL) for name in self._moves.attempts.waiting()),
+            *(
+                (name, Job.LIST)
+                for name, each in restarts
+                if each.phase is not Phase.RELOADING and holds_turn(each, now)
+            ),
+        }
+
+    def _reading_of(self, container: Container, pause: Pause) -> WatchdogReading:
+        run, moves = container.run, self._moves.attempts.entry(container.name).attempts[-1:]
+        failed = (move.began for move in moves if move.outcome is Outcome.FAILURE and move.began > pause.resumed_at)
+        guarding, trial = self._guarding.get(run), self._preflights.discoveries.latest.get(run)
+        return WatchdogReading(run, bool(guarding and guarding.holds), bool(trial and trial.passed), next(failed, 0))
 
     def _forget_and_tidy(self, snapshot: Snapshot) -> None:
         if (listing := snapshot.listing) and not listing.problem:

@@ -16,6 +16,7 @@ from staygpu_watchdog.store.pause import Pause, read_pause
 @settings.state_dir_flag
 def command(seconds: float | None, state_dir: Path) -> int:
     """Stop every remedy. Watching and metrics go on, and a guarded container stays guarded until it stops."""
-    until = time.time() + seconds if seconds else math.inf
-    done = f"Restarts, moves and the guard are paused until {time_text(until) if seconds else '`staygpu resume`'}."
+    until = Clock().now() + seconds if seconds else math.inf
+    end = time_text(time.time() + seconds) if seconds else "`staygpu resume`"
+    done = f"Restarts, moves and the guard are paused until {end}."
     return store(state_dir, Pause(until, read_pause(state_dir, Clock()).resumed_at), done)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from staygpu_exporter.clock import Clock
 from staygpu_exporter.engines.catalog import engine_named
 from staygpu_exporter.engines.ggml.arguments import model_key
 from staygpu_exporter.model.container import Container, RunId
@@ -60,22 +61,22 @@ class Simulation(Restarter):
         self.systemd_answers, self.card_is_taken, self._claims_the_gpu = True, False, True
         self._changed = threading.Condition()
         self._runs = itertools.count(1)
-        self._busy_until = 0.0
+        self._busy_until = self.loaded_at = 0.0
         self.start_again()
 
     def start_again(self) -> None:
         with self._changed:
             self.run, self._started_at = RunId(_ID, str(next(self._runs))), time.time()
             self._lines: list[str] = []
-            self._has_access, self._loaded, self.on_gpu, self.guarded = True, False, False, False
+            self._has_access, self.loaded, self.on_gpu, self.guarded = True, False, False, False
             self._print(*_START)
 
     def reload_systemd(self) -> None:
         self._has_access = self.guarded
 
     def load(self) -> None:
-        self._loaded, self.on_gpu = True, self._has_access and not self.card_is_taken
-        self._claims_the_gpu = not self.card_is_taken
+        self.loaded, self.on_gpu = True, self._has_access and not self.card_is_taken
+        self._claims_the_gpu, self.loaded_at = not self.card_is_taken, Clock().now() - 0.1
         if not self._has_access:
             self._print(*[_NO_CONTEXT] * 20, _RUNNER, _NO_DEVICE, _ON_THE_CPU, _LOADED)
         elif self.card_is_taken:
@@ -108,17 +109,17 @@ class Simulation(Restarter):
 
     def call(self, path: str, body: Mapping[str, Any] | None = None, timeout: float = 0) -> Any:
         if body and body.get("keep_alive") == 0:
-            self._loaded = self.on_gpu = False
-        elif path == "/api/generate":
+            self.loaded = self.on_gpu = False
+        elif path.startswith("/api/generate"):
             time.sleep(1)
             self.load()
         model = {
             "name": _MODEL,
             "size": _MODEL_BYTES,
             "size_vram": _MODEL_BYTES * self._claims_the_gpu,
-            "expires_at": _stamp(time.time() + 300),
+            "expires_at": _stamp(self._started_at + 86400),
         }
-        return {"version": "0.9.0", "models": [model] * self._loaded, "modelfile": f"FROM {_BLOB}"}
+        return {"version": "0.9.0", "models": [model] * self.loaded, "modelfile": f"FROM {_BLOB}"}
 
     def containers(self) -> Listing:
         container = Container(
@@ -175,9 +176,9 @@ class _Card:
         holders = {("other", _UUID): 900 * MIB, (HOST, _UUID): 500 * MIB}
         holders |= {(_ID, _UUID): _MODEL_BYTES} if self._simulation.on_gpu else {}
         holders |= {("big", _UUID): int(22.3 * GIB)} if self._simulation.card_is_taken else {}
+        runner = Runner(1, self._simulation.loaded_at, RunnerArguments(model_key(_BLOB)), holders.get((_ID, _UUID), 0))
         used, total = sum(holders.values()), 24 * GIB
         return HostReading(
-            at=time.time(),
             gpus=(
                 Gpu(
                     uuid=_UUID,
@@ -190,7 +191,7 @@ class _Card:
                 ),
             ),
             holders=holders,
-            runners={_ID: (Runner(1, RunnerArguments(model_key(_BLOB)), _MODEL_BYTES),) * self._simulation.on_gpu},
+            runners={_ID: (runner,) * self._simulation.loaded},
         )
 
     def read_anew(self) -> HostReading:

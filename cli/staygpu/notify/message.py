@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from staygpu.notify.news import News
+from staygpu.notify.news import News, began, ended
 from staygpu.notify.sender import Kind, Message
 from staygpu.status import wording
 from staygpu.status.document import incident_document
@@ -28,10 +28,10 @@ def compose(news: Sequence[News], report: Report, now: float) -> Message:
     alike = defaultdict(list)
     for item in sorted(news, key=lambda item: (item.is_over, not any(e.incident.slow_since for e in item.entries))):
         alike["\n".join(filter(None, _story(item, report)))].append(item.name)
-    began = min(item.entries[0].incident.began for item in news)
-    ended = max(entry.incident.ended or now for item in news for entry in item.entries)
-    lasted = "" if kind == "failure" else f", and lasted {duration_text(ended - began)}"
-    when = f"It began at {time_text(began)}{lasted}."
+    first = min((item.entries[0].incident for item in news), key=began)
+    last_end = max(ended(entry.incident, now) for item in news for entry in item.entries)
+    lasted = "" if kind == "failure" else f", and lasted {duration_text(last_end - began(first))}"
+    when = f"It began at {time_text(first.began)}{lasted}."
     stories = (f"{listed(names, 20)}: {story}" for story, names in alike.items())
     body = _inert("\n\n".join([when, *stories, *[_CAPPED] * any(item.fills_a_cap for item in news)]))
     return Message(

@@ -61,7 +61,16 @@ class News:
 
     @property
     def began(self) -> float:
-        return self.entries[-1].incident.began
+        return began(self.entries[-1].incident)
+
+
+def began(incident: Incident) -> float:
+    """In loop time, like the next."""
+    return incident.began - incident.skew
+
+
+def ended(incident: Incident, now: float) -> float:
+    return incident.ended - incident.skew if incident.ended else now
 
 
 def due_news(snapshot: Snapshot, report: Report, marks: Mapping[str, Stage], told: Sequence[SentMessage]) -> list[News]:
@@ -99,7 +108,7 @@ def _news(
     is_clear = seen is None or seen.complete
 
     if all(incident.ended for incident in incidents) and not (attempt or has_failed):
-        due = max(incident.ended or 0 for incident in incidents) + (_SETTLE if is_clear else _GRACE)
+        due = max(ended(incident, 0) for incident in incidents) + (_SETTLE if is_clear else _GRACE)
         return news("over", due, untold[-1:] if untold == incidents else [])  # the earlier ones led up to the last
     if not is_clear:
         return news("open", math.inf, [])
@@ -107,10 +116,10 @@ def _news(
     is_stopped = attempt is not None and attempt.phase is Phase.STARTING
     is_in_hand = bool(decision and decision.remedy and decision.held in ROUTINE_WAITS) and not is_stopped
     if (is_stopped or (has_failed and not is_in_hand)) and marks.get(last.incident.key) != "failed":
-        return news("failed", (attempt or last.incident).began + _GRACE, [last.incident])
+        return news("failed", (attempt.began if attempt else began(last.incident)) + _GRACE, [last.incident])
     if untold:
         about = [incident for incident in untold if not incident.ended] or untold[-1:]
-        return news("open", about[0].began + (_PATIENCE if is_in_hand else _GRACE), about)
+        return news("open", began(about[0]) + (_PATIENCE if is_in_hand else _GRACE), about)
     return news("open", math.inf, []) if is_in_hand else None  # never due, but the rest of its wave waits for it
 
 
@@ -118,4 +127,4 @@ def _messages_left(topic: Topic, told: Sequence[SentMessage], now: float) -> int
     about_it = [message.at for message in told if topic in message.about]
     of_its_mark = [message.at for message in told if any(mark == topic[2] for _, _, mark in message.about)]
     caps = (*((about_it, *cap) for cap in _CAPS), (of_its_mark, *_CAP_OF_ALL))
-    return min(most - sum(0 <= now - at < window for at in times) for times, most, window in caps)
+    return min(most - sum(now - at < window for at in times) for times, most, window in caps)

@@ -13,21 +13,21 @@ from pathlib import Path
 import structlog
 
 from staygpu.notify.message import compose
-from staygpu.notify.news import DAY, SentMessage, Stage, due_news
+from staygpu.notify.news import DAY, SentMessage, Stage, due_news, ended
 from staygpu.notify.sender import Destination, Failure, Message
-from staygpu_exporter.clock import Clock, has_passed
+from staygpu_exporter.backoff import Backoff
+from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.numbers import Count, Seconds
 from staygpu_exporter.model.snapshot import Snapshot
-from staygpu_exporter.storage import ExpendableFile, StoredFile
+from staygpu_exporter.storage import StateFile, StoredFile
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.history import HistoryFile
 
 Send = Callable[[Destination, Message], Failure | None]
 
 _TRY_FOR = 3600
-_FIRST_PAUSE, _LONGEST_PAUSE = 5, 300
 _MOST_QUEUED = 200
 
 log = structlog.get_logger()
@@ -42,9 +42,17 @@ class _Delivery:
 
 @dataclass(frozen=True)
 class _OutboxFile:
+    """Its times are wall times on disk, and loop times in memory."""
+
     marks: dict[str, Stage] = field(default_factory=dict)  # by the incident's key
     told: tuple[SentMessage, ...] = ()
     queue: tuple[_Delivery, ...] = ()
+
+    def with_times(self, convert: Callable[[float], float]) -> "_OutboxFile":
+        told = tuple(replace(each, at=convert(each.at)) for each in self.told)
+        return _OutboxFile(
+            self.marks, told, tuple(replace(each, queued_at=convert(each.queued_at)) for each in self.queue)
+        )
 
 
 class Outbox:
@@ -58,19 +66,15 @@ class Outbox:
         clock: Clock,
     ) -> None:
         self._destinations, self._send, self._jobs, self._clock = destinations, send, jobs, clock
-        self._file = ExpendableFile(StoredFile(directory / "notifications.json", _OutboxFile, format=1))
-        stored = self._file.read() if destinations else None
+        self._file = StateFile(StoredFile(directory / "notifications.json", _OutboxFile, format=1))
+        stored, now = self._file.read() if destinations else None, clock.now()
         # What ended before notifications were set up, or long before this start, is no news.
         past = (each.incident for each in history.entries if each.incident.ended)
-        stale: dict[str, Stage] = {
-            each.key: "over" for each in past if not stored or has_passed(DAY, each.ended, clock.now())
-        }
-        stored = stored or _OutboxFile()
+        stale: dict[str, Stage] = {each.key: "over" for each in past if not stored or now - ended(each, now) >= DAY}
+        stored = (stored or _OutboxFile()).with_times(lambda at: min(at - clock.skew(), now))
         queue = tuple(delivery for delivery in stored.queue if delivery.to < len(destinations))
-        self._contents = _OutboxFile(stored.marks | stale, stored.told, queue)
-        if destinations:
-            self._file.write(self._contents)
-        self._retries: dict[int, tuple[float, float]] = {}  # by URL: the monotonic time of the next, and its pause
+        self._keep(_OutboxFile(stored.marks | stale, stored.told, queue))
+        self._retries = [Backoff(first=5, longest=300) for _ in destinations]
         self.problems: dict[int, str] = {}
         self.outcomes = Counter({"success": 0, "failure": 0, "dropped": 0} if destinations else {})
 
@@ -85,7 +89,7 @@ class Outbox:
             self._queue_news(snapshot, report)
         for number, destination in enumerate(self._destinations):
             first = next((delivery for delivery in self._contents.queue if delivery.to == number), None)
-            if first and self._clock.monotonic() >= self._retries.get(number, (0, 0))[0]:
+            if first and snapshot.at >= self._retries[number].due:
                 work = partial(self._send, destination, first.message)
                 self._jobs.start(("notify", number), work, partial(self._note_result, first))
 
@@ -96,7 +100,7 @@ class Outbox:
         marks = {key: old.marks[key] for entry in report.history.entries if (key := entry.incident.key) in old.marks}
         for item in news:
             marks |= {entry.incident.key: item.mark for entry in item.entries}
-        told = [each for each in old.told if not has_passed(DAY, each.at, now)]
+        told = [each for each in old.told if now - each.at < DAY]
         if about := frozenset(topic for item in news for topic in item.topics):
             told.append(SentMessage(now, about))
         message = compose(news, report, now)
@@ -109,21 +113,20 @@ class Outbox:
         number, name = delivery.to, self._destinations[delivery.to].name
         self.outcomes["failure" if problem else "success"] += 1
         if problem:
-            pause = min(self._retries.get(number, (0, 0))[1] * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
-            self._retries[number] = self._clock.monotonic() + pause, pause
+            self._retries[number].fail(self._clock.now())
             if number not in self.problems:
                 log.warning("A notification failed.", to=name, problem=problem.reason)
             self.problems[number] = f"The last notification to {name} failed: {problem.reason}"
-            if not (problem.is_final or has_passed(_TRY_FOR, delivery.queued_at, self._clock.now())):
+            if not (problem.is_final or self._clock.now() - delivery.queued_at >= _TRY_FOR):
                 return
             self.outcomes["dropped"] += 1
             log.error("A notification is given up.", to=name, title=delivery.message.title)
         else:
-            self._retries.pop(number, None)
+            self._retries[number].reset()
             self.problems.pop(number, None)
             log.info("Sent a notification.", to=name, title=delivery.message.title)
         self._keep(replace(self._contents, queue=tuple(each for each in self._contents.queue if each is not delivery)))
 
     def _keep(self, contents: _OutboxFile) -> None:
         self._contents = contents
-        self._file.write(contents)
+        self._file.write(contents.with_times(lambda at: at + self._clock.skew()))

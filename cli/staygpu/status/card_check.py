@@ -10,7 +10,7 @@ from staygpu import VERSION
 from staygpu.backends import Backends
 from staygpu.status.checks import Check, Mark, guarding_of
 from staygpu.status.look import look_once
-from staygpu_exporter.explain.exposure import exposure_of
+from staygpu_exporter.assess.exposure import is_exposed
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.readings import Gpu, HostReading, Listing
 from staygpu_exporter.model.snapshot import Assessment
@@ -92,10 +92,10 @@ def _container(label: str, seen: Assessment) -> Iterator[Check]:
     probe = seen.probe.access if seen.probe else "not run"
     server = f"{seen.container.engine.name} {plain(seen.version or '', 20)}".strip()
     yield Check(Mark.OK, label, f"{server}: {seen.state}{causes}; its GPU device: {probe}")
-    for model in (model for model in seen.models if model.source == "log" and model.vram is not None):
+    for model in (model for model in seen.models if model.logged and model.vram is not None):
         # A runner that is on the CPU by choice may still hold a CUDA context.
-        agree = bool(model.vram) or model.placement is Placement.CPU
-        told = f"The log puts it on: {model.placement}. Its runner holds {size_text(model.vram or 0)} of VRAM."
+        agree = bool(model.vram) or model.logged is Placement.CPU
+        told = f"The log puts it on: {model.logged}. Its runner holds {size_text(model.vram or 0)} of VRAM."
         yield Check(Mark.OK if agree else Mark.FAIL, "A model", told)
 
 
@@ -109,7 +109,7 @@ def _loss_and_guard(listing: Listing, guard: Guard | None) -> Iterator[Check]:
             Mark.WARN, "Loss and guard", "Not tried. That needs staygpu in a Docker container, with the guard on."
         )
         return
-    exposed = (each for each in (*listing.watched, own) if each.running and exposure_of(each, None).is_exposed)
+    exposed = (each for each in (*listing.watched, own) if each.running and is_exposed(each, None))
     # After a reload of systemd, the start of any container takes the GPU from those that are not guarded.
     if listing.opted_out or listing.left_out or not all(guarding_of(each, guard).holds for each in exposed):
         yield Check(Mark.WARN, "Loss and guard", "Not tried, as that could harm a GPU container that is not guarded.")

@@ -118,7 +118,7 @@ def _container(seen: Assessment, host: HostReading, guard: Guard | None) -> Iter
     explained = {name for fault in seen.faults for name in fault.models}
     for model in seen.models:
         if model.placement is Placement.CPU and not model.cpu_requested:
-            yield Check(Mark.WARN if model.unexplained else Mark.FAIL, "Model", f"{model.name} runs on the CPU.")
+            yield Check(Mark.WARN if model.wish_unknown else Mark.FAIL, "Model", f"{model.name} runs on the CPU.")
         elif model.placement is Placement.PARTIAL and model.name in explained:
             yield Check(Mark.FAIL, "Model", f"{model.name} runs partly on the CPU.")
     yield from _restart(container)

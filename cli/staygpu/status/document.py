@@ -5,6 +5,7 @@ from typing import Any
 
 from staygpu import VERSION
 from staygpu_exporter.explain.summary import describe
+from staygpu_exporter.model.fault import Remedy
 from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import State
@@ -25,15 +26,15 @@ def status_document(snapshot: Snapshot, report: Report, *, simulated: bool) -> D
         "schema_version": 1,
         "version": VERSION,
         "simulated": simulated,
-        "at": snapshot.at or None,
+        "at": snapshot.wall(snapshot.at),
         "ok": bool(snapshot.assessments) and all(seen.state is State.OK for seen in snapshot.assessments),
         "mode": report.mode,
         "paused": paused,
-        "paused_until": report.pause.until if paused and report.pause.until != math.inf else None,
+        "paused_until": snapshot.wall(report.pause.until) if paused and report.pause.until != math.inf else None,
         "sources": {name: _source(answer.problem) for name, answer in sources.items() if answer},
         "warnings": _warnings(snapshot, report),
         "left_out": list(snapshot.listing.left_out if snapshot.listing else ()),
-        "containers": [_container(seen, report) for seen in snapshot.assessments],
+        "containers": [_container(seen, snapshot, report) for seen in snapshot.assessments],
         "gpus": [_gpu(gpu, snapshot) for gpu in (snapshot.host.gpus if snapshot.host else ())],
         "incidents": [incident_document(entry) for entry in report.history.entries],
         "watched": report.history.watched,
@@ -41,7 +42,18 @@ def status_document(snapshot: Snapshot, report: Report, *, simulated: bool) -> D
 
 
 def incident_document(entry: HistoryEntry) -> Document:
-    own = ("container", "cause", "state", "summary", "began", "ended", "slow_since", "models", "requests_on_cpu")
+    own = (
+        "container",
+        "cause",
+        "state",
+        "summary",
+        "began",
+        "ended",
+        "slow_since",
+        "slow",
+        "models",
+        "requests_on_cpu",
+    )
     return {key: getattr(entry.incident, key) for key in own} | {
         "holders": [{"name": name, "bytes": size} for name, size in entry.incident.holders],
         "remedy": entry.remedy,
@@ -72,9 +84,9 @@ def _warnings(snapshot: Snapshot, report: Report) -> list[str]:
     return [warning for warning in warnings if warning]
 
 
-def _container(seen: Assessment, report: Report) -> Document:
+def _container(seen: Assessment, snapshot: Snapshot, report: Report) -> Document:
     name = seen.container.name
-    decision, entry = report.decisions[name], report.entries.get(name) or JournalEntry()
+    decision, entry = report.decisions[name], report.journal.entry(name, Remedy.RESTART)
     guarding = report.guards.get(name)
     return {
         "name": name,
@@ -83,7 +95,7 @@ def _container(seen: Assessment, report: Report) -> Document:
         "engine": seen.container.engine.name if seen.container.engine.is_known else None,
         "version": seen.version,
         "gpu_accessible": seen.probe.opens if seen.probe else None,
-        "probed_at": seen.probe.at if seen.probe else None,
+        "probed_at": snapshot.wall(seen.probe.at) if seen.probe else None,
         "sources": {source: _source(problem) for source, problem in seen.sources.items()},
         "models": [
             {
@@ -109,22 +121,27 @@ def _container(seen: Assessment, report: Report) -> Document:
             }
             for found in seen.faults
         ],
-        "watchdog": {"held": decision.held, "why": decision.why, "remedy": decision.remedy, "until": decision.until},
+        "watchdog": {
+            "held": decision.held,
+            "why": decision.why,
+            "remedy": decision.remedy,
+            "until": snapshot.wall(decision.until),
+        },
         "guarded": guarding.holds if guarding else None,
         "guard": guarding.sentence if guarding else seen.exposure.verdict or None,
         "restarts": entry.restarts,
-        "last_restart_at": entry.last_restart_at,
-        "attempts": _attempts(entry),
-        "moves": _attempts(report.moves.get(name) or JournalEntry()),
+        "last_restart_at": snapshot.wall(entry.last_restart_at),
+        "attempts": _attempts(entry, snapshot),
+        "moves": _attempts(report.journal.entry(name, Remedy.MOVE_BACK), snapshot),
         "permanent_fix": None if decision.hazard else seen.exposure.permanent_fix,
     }
 
 
-def _attempts(entry: JournalEntry) -> list[Document]:
+def _attempts(entry: JournalEntry, snapshot: Snapshot) -> list[Document]:
     return [
         {
-            "began": attempt.began,
-            "ended": attempt.ended,
+            "began": snapshot.wall(attempt.began),
+            "ended": snapshot.wall(attempt.ended),
             "state": attempt.state,
             "phase": attempt.phase,
             "outcome": attempt.outcome,

@@ -5,10 +5,9 @@ from staygpu_exporter.assess.incidents import Incidents
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.collector import Collector
 from staygpu_exporter.collect.jobs import Jobs
-from staygpu_exporter.model.checks import Checks
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.monitor import Monitor
-from staygpu_exporter.watch import WatchSettings
+from staygpu_exporter.observe.observations import WatchSettings
 
 _PATIENCE = 60
 
@@ -18,12 +17,12 @@ def look_once(backends: Backends) -> Snapshot:
     collector = Collector(
         runtime=backends.runtime, driver=backends.driver, connect=backends.connect, jobs=jobs, clock=clock, interval=1
     )
-    monitor, deadline = Monitor(collector, None, WatchSettings(), Incidents(), clock), clock.monotonic() + _PATIENCE
+    monitor, deadline = Monitor(collector, None, WatchSettings(), Incidents(), clock), clock.now() + _PATIENCE
     while True:
-        jobs.wait(monitor.ask(Checks()))
+        jobs.wait(monitor.ask(frozenset()))
         jobs.collect()
         snapshot = monitor.look()
-        if _is_settled(snapshot) or clock.monotonic() > deadline:
+        if _is_settled(snapshot) or clock.now() > deadline:
             return snapshot
 
 
@@ -31,12 +30,8 @@ def _is_settled(snapshot: Snapshot) -> bool:
     listing, host = snapshot.listing, snapshot.host
     if not (listing and host):
         return False
-    # The first reading of the host can be from before the listing, and then shows no container's processes.
-    return bool(listing.problem) or (
-        host.containers >= {each.id for each in listing.watched}
-        and all(map(_is_known, snapshot.assessments))
-        and host.at >= max((seen.models_at for seen in snapshot.assessments), default=0)
-    )
+    is_read = host.at >= max((seen.models_at for seen in snapshot.assessments), default=0)
+    return bool(listing.problem) or (is_read and all(map(_is_known, snapshot.assessments)))
 
 
 def _is_known(seen: Assessment) -> bool:

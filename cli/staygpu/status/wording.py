@@ -108,7 +108,7 @@ def harm(entry: Entry) -> str:
     count = entry["requests_on_cpu"]
     told = (
         entry["models"] and f"Slow: {listed(entry['models'])}.",
-        count and f"{count} {'request' if count == 1 else 'requests'} ran on the CPU.",
+        count and f"At least {count} {'request' if count == 1 else 'requests'} ran on the CPU.",
         entry["may_have_cut_a_request"] and "The restart could not wait any longer, and may have cut a request.",
     )
     return " ".join(filter(None, told))

@@ -60,7 +60,7 @@ def _last_day(name: str, document: Entry) -> tuple[list[tuple[str, float, float]
     incidents = [
         each for each in document["incidents"] if each["container"] == name and (each["ended"] or now) > now - _DAY
     ]
-    slow = [(each["slow_since"], each["ended"] or now) for each in incidents if each["slow_since"]]
+    slow = [span for each in incidents for span in each["slow"]]
     spans = {
         "ok": document["watched"],
         "at_risk": [(each["began"], each["ended"] or now) for each in incidents],

@@ -17,7 +17,7 @@ from staygpu_watchdog.report import Report
 def all_families(snapshot: Snapshot, report: Report) -> Iterator[Metric]:
     yield gauge("build_info", "Names this release. Always 1.", ["version"], [([VERSION], 1)])
     yield from exporter_metrics.families(snapshot)
-    yield from watchdog_metrics.families(report)
+    yield from watchdog_metrics.families(snapshot, report)
 
 
 def scrape(snapshot: Snapshot, report: Report) -> str:

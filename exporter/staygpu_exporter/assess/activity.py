@@ -1,9 +1,9 @@
 """Whether a server is working. Ollama has no API for running requests, so its counters have to tell."""
 
-from staygpu_exporter.clock import has_passed
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.readings import HostReading, Usage
 from staygpu_exporter.model.snapshot import Activity
+from staygpu_exporter.model.vocabulary import Placement
 from staygpu_exporter.observe.observations import Observations
 
 _SAMPLE_LASTS, _GENERIC_SAMPLE_LASTS = 1.5, 6
@@ -37,29 +37,35 @@ def is_receiving(before: Usage, after: Usage, seconds: float) -> bool:
 
 
 def activity_of(observed: Observations, host: HostReading, now: float) -> Activity:
-    container, served, sampled = observed.container, observed.served, observed.sampled
+    container, served, sampled, traffic = observed.container, observed.served, observed.sampled, observed.traffic
     if not container.engine.api:
         return _generic_activity(observed, host, now)
-    if served is not None:
-        holds_model, permanent = bool(served), any(model.permanent for model in served)
+    models = list(served.models.values()) if served.is_current(now) else None
+    if models is not None:
+        holds_model, permanent = bool(models), any(model.served.permanent for model in models)
     else:
-        holds_model = host.runners.get(container.id) != ()
-        permanent = not container.engine.reloads_models
-    last_request_at = max(observed.last_request_at, observed.first_seen_at if observed.log_problem else 0)
+        holds_model, permanent = observed.current_runners(now) != (), not container.engine.reloads_models
+    # A model's expiry moves after each request, which replaces access lines if the log is unreadable.
+    unlogged = (observed.first_seen_at, served.used_at) if observed.log_problem(now) else ()
+    latest = observed.log.server.run.latest_load
+    # Ollama may go on listing a model whose load failed, and holds requests for it meanwhile.
+    failed_at = observed.log.changed_at if latest and latest.placement is Placement.FAILED else 0
 
-    fresh = sampled is not None and 0 <= now - sampled.at < _SAMPLE_LASTS
+    fresh = sampled is not None and now - sampled.at < _SAMPLE_LASTS
     busy = None
     if observed.is_loading(now):
         busy = "it is loading a model"
-    elif observed.pull_began_at is not None and now - observed.pull_began_at < _PULL_LASTS:
+    elif now - traffic.pull_began_at < _PULL_LASTS:
         busy = "it is pulling a model"
-    elif not all(has_passed(_EVICTION_LASTS, at, now) for at in (observed.unloaded_at, observed.load_failed_at)):
+    elif now - max(served.unloaded_at, failed_at) < _EVICTION_LASTS:
         busy = "a request may be waiting for a model that was just unloaded"
     elif sampled and fresh:
-        overdue = any(model.busy or (model.expires_at or now) < observed.served_at for model in served or ())
-        busy = sampled.busy or ("it has a request open" if overdue else None)
-        if not busy and observed.last_request_at > sampled.since:
+        is_open = any(each.served.busy or (each.expires_at or now) < served.at for each in models or ())
+        busy = sampled.busy or ("it has a request open" if is_open else None)
+        if not busy and traffic.last_request_at > sampled.since:
             busy = "it is answering requests"
+        if not busy and not all(each.settled_at for each in models or ()):
+            busy = "it may be loading a model"
         if not busy and sampled.problem and holds_model:
             busy = f"it may be working ({sampled.problem})"
     return Activity(
@@ -67,16 +73,15 @@ def activity_of(observed: Observations, host: HostReading, now: float) -> Activi
         quiet=fresh and not busy,
         holds_model=holds_model,
         permanent=permanent,
-        last_request_at=last_request_at,
+        last_request_at=max([traffic.last_request_at, *unlogged]),
         measured_at=sampled.at if sampled else 0,
-        is_stale=sampled is observed.last_assessed_sample,
     )
 
 
 def _generic_activity(observed: Observations, host: HostReading, now: float) -> Activity:
     """With no API to ask, its CPU, its network and any card that it holds must all stay quiet for a while."""
     sampled, container = observed.sampled, observed.container
-    if sampled is None or has_passed(_GENERIC_SAMPLE_LASTS, sampled.at, now):
+    if sampled is None or now - sampled.at >= _GENERIC_SAMPLE_LASTS:
         return Activity()
     in_view = container.id in host.runners
     held = [gpu for gpu in host.gpus if not in_view or host.holders.get((container.id, gpu.uuid))]
@@ -85,5 +90,4 @@ def _generic_activity(observed: Observations, host: HostReading, now: float) -> 
         busy = "its GPU is working"
     if not busy and sampled.at - (observed.quiet_since or sampled.at) < _GENERIC_QUIET_SECONDS:
         busy = f"it has not yet been quiet for {_GENERIC_QUIET_SECONDS} seconds"
-    is_stale = sampled is observed.last_assessed_sample
-    return Activity(busy=busy, quiet=not busy, measured_at=sampled.at, is_stale=is_stale)
+    return Activity(busy=busy, quiet=not busy, measured_at=sampled.at)

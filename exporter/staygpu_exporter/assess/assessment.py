@@ -1,102 +1,95 @@
-"""From a run's observations to its state and its faults."""
+"""From a run's observations to its state and its faults. `ok` needs no fault and no blind spot."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from staygpu_exporter.assess.activity import activity_of
 from staygpu_exporter.assess.detectors import DETECTORS
-from staygpu_exporter.assess.placement import place_models
+from staygpu_exporter.assess.exposure import is_exposed
 from staygpu_exporter.assess.view import View
-from staygpu_exporter.explain.advice import tailor
-from staygpu_exporter.explain.exposure import exposure_of
-from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault
-from staygpu_exporter.model.readings import Access, HostReading
-from staygpu_exporter.model.snapshot import Assessment, Model
+from staygpu_exporter.model.fault import OF_THE_CARD, Cause, Fault
+from staygpu_exporter.model.snapshot import Assessment, BlindSpot
 from staygpu_exporter.model.vocabulary import ON_GPU, WORST_FIRST, Placement, State
-from staygpu_exporter.observe.observations import Observations
-from staygpu_exporter.text import size_text
+from staygpu_exporter.observe.observations import GRACE, Observations
 
 _LOG_LAG = 2  # by then a server that answers has logged what its search for GPUs found
 _STARTUP = 100
 
 
-def assess(observed: Observations, host: HostReading, holders: Mapping[str, int], now: float) -> Assessment:
-    """`holders` has the VRAM of each container by name."""
-    container = observed.container
-    if not container.running or not observed.backlog_read:
-        state = State.UNKNOWN if container.running else State.DOWN
-        return Assessment(container=container, state=state, complete=container.stopped_at is not None)
-
-    models, exposure = place_models(observed, host, now), exposure_of(container, observed.probe)
-    view = View(observed=observed, host=host, models=models, exposure=exposure, now=now)
+def assess(view: View) -> Assessment:
+    observed, access, now = view.observed, view.observed.access, view.now
     faults: dict[Cause, Fault] = {}
     for fault in (fault for detect in DETECTORS for fault in detect(view) if _matters(fault, view, faults)):
-        faults.setdefault(fault.cause, _with_names(tailor(fault, observed.log.installation), container.name, holders))
-    states = (*(fault.state for fault in faults.values()), State.UNKNOWN if _is_blind(view) else State.OK)
+        faults.setdefault(fault.cause, fault)
+    blind_spot = next(_blind_spots(view), None) if observed.expects_gpu else None
+    states = (*(fault.state for fault in faults.values()), State.UNKNOWN if blind_spot else State.OK)
     return Assessment(
-        container=container,
+        container=observed.container,
         state=min(states, key=WORST_FIRST.index),
-        complete=bool(host.at),
+        blind_spot=blind_spot,
+        complete=bool(observed.runners.at),
+        is_settling=_is_settling(view),
+        started_at=observed.started_at,
         faults=tuple(faults.values()),
         models=view.models,
-        models_at=observed.served_at,
-        requests_on_cpu=observed.requests_on_cpu,
-        probe=observed.probe,
-        exposure=exposure,
-        lost_at=(observed.first_denied_at or now) if view.lost else None,
+        models_at=observed.served.at,
+        probe=access.probe,
+        failed_probe=access.failed,
+        lost_at=(access.first_denied_at or now) if view.lost else None,
         was_updated=observed.was_updated,
         expects_gpu=observed.expects_gpu,
-        has_gpu=False if view.lost else _has_gpu(observed, view.models, now),
-        activity=activity_of(observed, host, now),
-        version=observed.log.version,
-        sources=dict(_sources(observed)),
+        has_gpu=False if view.lost or access.failed else _has_gpu(view),
+        activity=activity_of(observed, view.host, now),
+        version=observed.log.server.version,
+        sources=dict(_sources(observed, now)),
     )
 
 
 def _matters(fault: Fault, view: View, earlier: Mapping[Cause, Fault]) -> bool:
     """Drops faults of the card where no GPU was requested, and `no_gpu` where an earlier fault explains it."""
-    about_the_card = fault.cause in CARD_UNUSABLE or fault.cause in (Cause.VRAM_EXHAUSTED, Cause.CONTEXT_TOO_LARGE)
-    explained = fault.cause is Cause.NO_GPU and bool(
-        {Cause.GPU_ACCESS_LOST, Cause.STARTED_BEFORE_DRIVER} & earlier.keys()
-    )
-    return (view.observed.expects_gpu or not about_the_card) and not explained
+    explained = fault.cause is Cause.NO_GPU and {Cause.GPU_ACCESS_LOST, Cause.STARTED_BEFORE_DRIVER} & earlier.keys()
+    return (view.observed.expects_gpu or fault.cause not in OF_THE_CARD) and not explained
 
 
-def _is_blind(view: View) -> bool:
-    observed, probe = view.observed, view.observed.probe
-    answer_is_coming = observed.is_loading(view.now) or view.host.at < observed.models_changed_at
-    unplaced = any(model.placement is Placement.UNKNOWN or model.unexplained for model in view.models)
-    no_log = observed.log_problem or not observed.container.engine.logs_loads
-    no_probe = probe is None or probe.access is Access.CANNOT_TELL
-    return observed.expects_gpu and bool((unplaced and not answer_is_coming) or (no_log and no_probe))
+def _blind_spots(view: View) -> Iterator[BlindSpot]:
+    observed, container, now = view.observed, view.observed.container, view.now
+    if container.engine.api and not observed.served.is_current(now) and observed.current_runners(now) is None:
+        yield BlindSpot.MODELS
+    for model in (model for model in view.models if not (model.is_as_wished or model.is_settling)):
+        yield BlindSpot.PLACEMENT if model.placement is Placement.UNKNOWN else BlindSpot.WISH
+    was_probed = now - observed.access.opened_at < 2 * observed.settings.probe_interval + GRACE
+    cannot_be_probed = observed.access.cannot_tell or not observed.settings.probe_interval
+    uses_it = cannot_be_probed and any(model.placement in ON_GPU for model in view.models)
+    if not (was_probed or uses_it or observed.watchdog.guarded) and is_exposed(container, observed.access.probe):
+        yield BlindSpot.ACCESS
 
 
-def _with_names(found: Fault, name: str, holders: Mapping[str, int]) -> Fault:
-    found = replace(found, restart_step=found.restart_step.replace("NAME", name))
-    others = sorted(((size, holder) for holder, size in holders.items() if holder != name and size), reverse=True)
-    if found.cause is not Cause.VRAM_EXHAUSTED or not found.advice or not others:
-        return found
-    held = ", ".join(f"{holder} holds {size_text(size)}" for size, holder in others[:3])
-    return replace(found, held_now=f"Now {held}.")
+def _is_settling(view: View) -> bool:
+    """Something has changed, and a source has yet to be asked about it."""
+    observed, served = view.observed, view.observed.served
+    changed_at = max(observed.changed_at, observed.access.restored_at)
+    poll_is_due = observed.container.engine.api and not served.failures and served.at < changed_at
+    is_unread = poll_is_due or observed.runners.at < changed_at or observed.awaits_its_listing(view.now)
+    return is_unread or observed.is_loading(view.now) or any(model.is_settling for model in view.models)
 
 
-def _has_gpu(observed: Observations, models: tuple[Model, ...], now: float) -> bool | None:
+def _has_gpu(view: View) -> bool | None:
     """A probe that opens the device counts only once the server has had time to log its own discovery."""
-    if observed.log.run.gpuless or (observed.probe and observed.probe.access is Access.BROKEN):
+    observed, run, up_since = view.observed, view.observed.log.server.run, view.observed.served.up_since
+    if run.gpuless:
         return False
     if observed.logged_loss:
         return None
-    if observed.log.run.had_gpu or any(model.placement in ON_GPU for model in models):
+    if run.had_gpu or any(model.placement in ON_GPU for model in view.models):
         return True
-    answers = observed.api_up_since is not None and now - observed.api_up_since > _LOG_LAG
-    settled = answers or not observed.container.engine.api or now - observed.container.started_at > _STARTUP
-    return True if settled and observed.probe and observed.probe.access is Access.OPEN else None
+    answers = up_since and view.now - up_since > _LOG_LAG
+    settled = answers or not observed.container.engine.api or view.now - observed.started_at > _STARTUP
+    return True if settled and observed.access.probe and observed.access.probe.opens else None
 
 
-def _sources(observed: Observations) -> Iterator[tuple[str, str | None]]:
+def _sources(observed: Observations, now: float) -> Iterator[tuple[str, str | None]]:
     if observed.container.engine.logs_loads:
-        yield "logs", observed.log_problem
-    if observed.api_problem or observed.served is not None:
-        yield "api", observed.api_problem
-    if probe := observed.probe:
-        yield "probe", probe.detail if probe.access is Access.CANNOT_TELL else None
+        yield "logs", observed.log_problem(now)
+    if observed.served.problem or observed.served.at:
+        yield "api", observed.served.problem
+    if probe := observed.access.probe:
+        yield "probe", probe.detail if observed.access.cannot_tell else None

@@ -8,12 +8,11 @@ from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Model
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
-from staygpu_exporter.observe.room import MARGIN, cards_of, room_needed
-from staygpu_exporter.text import GIB, size_text
+from staygpu_exporter.text import size_text
 
 
 def crowded_out(view: View) -> Iterator[Fault]:
-    stranded = [model for model in view.models if _is_stranded(model)]
+    stranded = [model for model in view.models if _is_stranded(model, view)]
     if view.lost or not stranded:
         return
     for model in sorted(stranded, key=lambda model: not model.pinned):
@@ -25,39 +24,37 @@ def crowded_out(view: View) -> Iterator[Fault]:
         yield replace(fault, models=tuple(model.name for model in held_back))
 
 
-def _is_stranded(model: Model) -> bool:
+def _is_stranded(model: Model, view: View) -> bool:
     """The log can be forged, so the server's API or NVML must agree that some of the model is off the card."""
-    if not (model.need and model.meant_for_the_gpu) or model.too_large or model.layers_requested:
+    if not (model.need and model.meant_for_the_gpu) or model.is_as_wished or model.too_large:
         return False
-    claim = model.claimed_gpu_ratio
+    room, claim = view.observed.room, model.claimed_gpu_ratio
+    if model.wish_unknown:
+        return room.has_lacked(room.needed_for(model.need) - (model.vram or 0), model.loaded_at)
     is_confirmed = claim < 1 if claim is not None else model.vram is not None and model.vram < model.need
     lacked_vram = model.cause in (Cause.VRAM_EXHAUSTED, Cause.CONTEXT_TOO_LARGE)
     return is_confirmed and (model.placement is Placement.PARTIAL or (model.placement is Placement.CPU and lacked_vram))
 
 
 def _with_room(model: Model, view: View) -> Fault | None:
-    observed, cards = view.observed, cards_of(view.observed.container, view.host)
-    total, in_use = sum(gpu.memory_total or 0 for gpu in cards), observed.log.run.cards_size
-    if not cards or (in_use and total > in_use * MARGIN + GIB):  # a variable hides some of them from the server
-        return None
+    room, need = view.observed.room, model.need or 0
     # Ollama makes room by its own estimates of the other models, and would evict one if those left too little.
     others = [other for other in view.models if other is not model and other.placement in ON_GPU]
-    if any(other.need is None for other in others):
+    if room.free is None or any(other.need is None for other in others):
         return None
-    promised = sum(max((other.need or 0) - (other.vram or 0), 0) for other in others)
-    offset = (model.vram or 0) - promised
-    room = sum(gpu.memory_free or 0 for gpu in cards) + offset
-    if (since := observed.free.since(room_needed(model.need or 0, cards) - offset)) is None:
+    offset = (model.vram or 0) - sum(max((other.need or 0) - (other.vram or 0), 0) for other in others)
+    if (since := room.free_since(room.needed_for(need) - offset)) is None:
         return None
-    proof = f"the card has {size_text(room)} of room, and the model needs {size_text(model.need or 0)}"
-    return Fault(
-        cause=Cause.VRAM_EXHAUSTED,
-        detail=f"There is room for {model.name} again.",
+    proof = f"the card has {size_text(room.free + offset)} of room, and the model needs {size_text(need)}"
+    fault = Fault(cause=Cause.VRAM_EXHAUSTED, detail=f"There is room for {model.name} again.", models=(model.name,))
+    if model.wish_unknown:  # a move would undo a split that a client may have asked for
+        return replace(fault, particular=Advice.RELOAD_BY_HAND, evidence=proof)
+    return replace(
+        fault,
         particular=Advice.NONE,
         remedy=Remedy.MOVE_BACK,
-        models=(model.name,),
         proof=proof,
         evidence=proof,
-        room=room,
+        room=room.free + offset,
         room_since=max(since, model.loaded_at),
     )

@@ -1,68 +1,127 @@
-"""The one place where incidents begin and end. An incident is one cause in one run of one container."""
+"""The one place where incidents begin and end. An incident is one cause in one run of one container.
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+It ends once the readings have settled without its fault, and show where each model is that it slowed. Its end is then
+dated to when the fault was first missing.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from staygpu_exporter.model.change import Incident, IncidentChange
-from staygpu_exporter.model.fault import Fault
+from staygpu_exporter.model.container import RunId
+from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.snapshot import Assessment
-from staygpu_exporter.model.vocabulary import WORST_FIRST, State
+from staygpu_exporter.model.vocabulary import WORST_FIRST, Placement, State
 from staygpu_exporter.text import plain
 
 _MOST_NAMES, _LONGEST_NAME = 5, 100
-_LONG_ABSENCE = 300
+_MOST_SPANS, _UNBROKEN = 10, 10
+_MOST_UNCLAIMED = 1000
+_NOTICED_WITHIN = 60
+
+
+@dataclass
+class _Run:
+    open: dict[Cause, Incident] = field(default_factory=dict)
+    missing_since: dict[Cause, float] = field(default_factory=dict)
+    last_slow: Incident | None = None  # of those that have ended
+    unclaimed: list[tuple[float, int]] = field(default_factory=list)  # requests on the CPU
 
 
 class Incidents:
     def __init__(self, left_open: Iterable[Incident] = (), left_at: float = 0) -> None:
         """An earlier sidecar, which was last known to run at `left_at`, may have left incidents open."""
-        self._open = {(incident.run, incident.cause): incident for incident in left_open}
-        self._unconfirmed, self._left_at = set(self._open), left_at
+        self._runs: dict[RunId, _Run] = {}
+        for incident in left_open:
+            run = self._runs.setdefault(incident.run, _Run())
+            run.open[incident.cause], run.missing_since[incident.cause] = incident, left_at
 
-    def note(self, assessments: Sequence[Assessment], holders: Mapping[str, int], now: float) -> list[IncidentChange]:
-        before, self._open, changes = self._open, {}, []
+    def open_in(self, run: RunId) -> frozenset[Cause]:
+        return frozenset(self._runs.get(run, _Run()).open)
+
+    def note(self, assessments: Sequence[Assessment], now: float, skew: float) -> list[IncidentChange]:
+        before, self._runs, changes = self._runs, {}, []
         for seen in assessments:
-            run = seen.container.run
-            for fault in seen.faults:
-                known = before.pop((run, fault.cause), None)
-                incident = self._open[run, fault.cause] = _updated(known, seen, fault, holders, now)
-                self._unconfirmed.discard((run, fault.cause))
-                if incident != known:
-                    changes.append(IncidentChange(incident, is_new=known is None))
-            if not seen.complete:
-                self._open |= {key: before.pop(key) for key in list(before) if key[0] == run}
-        return [*(IncidentChange(self._ended(incident, now)) for incident in before.values()), *changes]
-
-    def _ended(self, incident: Incident, now: float) -> Incident:
-        """One that ended unseen is not stretched over the time in which no sidecar ran."""
-        unseen = (incident.run, incident.cause) in self._unconfirmed and now - self._left_at > _LONG_ABSENCE
-        return replace(incident, ended=max(self._left_at if unseen else now, incident.began))
+            run = self._runs[seen.container.run] = before.pop(seen.container.run, _Run())
+            run.unclaimed = [*run.unclaimed, *seen.slow_requests][-_MOST_UNCLAIMED:]
+            changes += [*_going_on(run, seen, now, skew), *_ending(run, seen, now)]
+        return [*(_end(run, cause, now) for run in before.values() for cause in list(run.open)), *changes]
 
 
-def _updated(
-    known: Incident | None, seen: Assessment, fault: Fault, holders: Mapping[str, int], now: float
-) -> Incident:
-    name, is_slow = seen.container.name, bool(fault.models) or fault.state is State.FALLBACK
-    incident = known or Incident(
-        container=name,
+def _going_on(run: _Run, seen: Assessment, now: float, skew: float) -> Iterator[IncidentChange]:
+    for fault in seen.faults:
+        known, slowed = run.open.get(fault.cause), [model for model in seen.models if model.name in fault.models]
+        incident = _updated(known or _new(seen, fault, now + skew, skew), seen, fault)
+        # A program without an API shows no models. After its fallback, its work stays on the CPU.
+        is_slow = any(model.is_current for model in slowed) or (
+            fault.state is State.FALLBACK and not seen.container.engine.api
+        )
+        if is_slow or (fault.state is State.FALLBACK and not incident.slow):
+            incident = replace(incident, slow=_extended(incident.slow, round(now + incident.skew, 1)))
+        if incident.slow and (slowed or fault.state is State.FALLBACK):
+            since = min([now - _NOTICED_WITHIN, *(model.loaded_at for model in slowed)])
+            incident, run.unclaimed = _with_requests(incident, (n for at, n in run.unclaimed if at >= since)), []
+        run.open[fault.cause] = incident
+        run.missing_since.pop(fault.cause, None)
+        if incident != known:
+            yield IncidentChange(incident, is_new=known is None)
+
+
+def _ending(run: _Run, seen: Assessment, now: float) -> Iterator[IncidentChange]:
+    in_doubt = {
+        plain(each.name, _LONGEST_NAME)
+        for each in seen.models
+        if each.wish_unknown or each.placement is Placement.UNKNOWN
+    }
+    for cause in run.open.keys() - seen.causes:
+        run.missing_since.setdefault(cause, now)
+        if seen.complete and not seen.is_settling and in_doubt.isdisjoint(run.open[cause].models):
+            yield _end(run, cause, now)
+    # The last lines of a slow model can come after its incident has ended.
+    if (last := run.last_slow) and (
+        late := [each for each in run.unclaimed if each[0] + last.skew <= (last.ended or 0)]
+    ):
+        run.last_slow = _with_requests(last, (count for _, count in late))
+        run.unclaimed = [each for each in run.unclaimed if each not in late]
+        yield IncidentChange(run.last_slow)
+
+
+def _end(run: _Run, cause: Cause, now: float) -> IncidentChange:
+    incident = run.open.pop(cause)
+    incident = replace(incident, ended=max(run.missing_since.pop(cause, now) + incident.skew, incident.began))
+    run.last_slow = incident if incident.slow else run.last_slow
+    return IncidentChange(incident)
+
+
+def _new(seen: Assessment, fault: Fault, began: float, skew: float) -> Incident:
+    return Incident(
+        container=seen.container.name,
         run=seen.container.run,
         cause=fault.cause,
         state=fault.state,
         summary=plain(fault.what_happened, 400),
-        began=now,
-        holders=_largest(holders),
+        began=round(began, 3),
+        skew=skew,
     )
+
+
+def _updated(incident: Incident, seen: Assessment, fault: Fault) -> Incident:
     models = dict.fromkeys((*incident.models, *(plain(model, _LONGEST_NAME) for model in fault.models)))
+    state = min(fault.state, incident.state, key=WORST_FIRST.index)
+    holders = incident.holders or tuple((plain(name, _LONGEST_NAME), size) for name, size in seen.holders[:_MOST_NAMES])
     return replace(
-        incident,
-        container=name,
-        state=min(fault.state, incident.state, key=WORST_FIRST.index),
-        models=tuple(models)[:_MOST_NAMES],
-        slow_since=incident.slow_since or (now if is_slow else None),
-        requests_on_cpu=max(incident.requests_on_cpu, seen.requests_on_cpu if is_slow or incident.slow_since else 0),
+        incident, container=seen.container.name, state=state, models=tuple(models)[:_MOST_NAMES], holders=holders
     )
 
 
-def _largest(holders: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
-    largest = sorted(holders.items(), key=lambda holder: -holder[1])[:_MOST_NAMES]
-    return tuple((plain(name, _LONGEST_NAME), size) for name, size in largest if size)
+def _with_requests(incident: Incident, counts: Iterable[int]) -> Incident:
+    return replace(incident, requests_on_cpu=incident.requests_on_cpu + sum(counts))
+
+
+def _extended(spans: tuple[tuple[float, float], ...], at: float) -> tuple[tuple[float, float], ...]:
+    """Beyond their limit the two oldest are put end to end, which keeps the sum."""
+    if spans and at - spans[-1][1] < _UNBROKEN:
+        return (*spans[:-1], (spans[-1][0], max(at, spans[-1][1])))
+    if len(spans) == _MOST_SPANS:
+        spans = ((spans[0][0], spans[0][1] + spans[1][1] - spans[1][0]), *spans[2:])
+    return (*spans, (at, at))

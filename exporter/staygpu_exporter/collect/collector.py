@@ -83,13 +83,13 @@ class Collector:
             self._watched = containers
             self._reading.hurry()
 
-    def probe(self, container: Container, suspicions: int, *, every_node: bool) -> None:
+    def probe(self, container: Container, *, every_node: bool) -> None:
         run, at = container.run, self._clock.now()
         work = partial(self._sources[run].probe, container, every_node=every_node)
         self._ask(
             ("probe", run),
-            lambda: ProbeReading(run, work(), suspicions),
-            lambda problem: ProbeReading(run, Probe(Access.CANNOT_TELL, problem, at), suspicions),
+            lambda: ProbeReading(run, work()),
+            lambda problem: ProbeReading(run, Probe(Access.CANNOT_TELL, problem, at)),
         )
 
     def poll(self, container: Container) -> None:
@@ -113,7 +113,7 @@ class Collector:
         self._jobs.post(partial(self.deliver, reading))
 
     def _new_follower(self, container: Container, counted: Cursor) -> tuple[Follower, Routine[None]]:
-        since = container.log_since if container.engine.logs_loads else int(self._clock.now() * NANOSECONDS)
+        since = container.log_since if container.engine.logs_loads else int(self._clock.wall() * NANOSECONDS)
         follower = Follower(self._runtime, container, since, counted, self._post)
 
         def ended(error: SourceError | None) -> float:
@@ -138,7 +138,7 @@ class Collector:
         # A stop shows as the end of a followed log. Only a start needs Docker's events or frequent polling.
         calm = self._hears_changes or (self._followers and all(container.running for container in listing.watched))
         # A server inside another program's image can be recognised only once it has started.
-        if any(not each.engine.api and 0 <= listing.at - each.started_at < _YOUNG for each in listing.watched):
+        if any(not each.engine.api and 0 <= self._clock.wall() - each.started_at < _YOUNG for each in listing.watched):
             calm = False
         return 0.5 if self._close_watch else _CALM_LISTING if calm else 2
 
@@ -162,5 +162,9 @@ class Collector:
         return replace(self._driver.read(watched), at=at, containers=frozenset(container.id for container in watched))
 
     def _host_was_read(self, host: HostReading | SourceError) -> float:
-        self.deliver(HostReading(at=self._clock.now(), problem=str(host)) if isinstance(host, SourceError) else host)
+        if isinstance(host, SourceError):
+            host = HostReading(
+                at=self._clock.now(), problem=str(host), containers=frozenset(each.id for each in self._watched)
+            )
+        self.deliver(host)
         return self._interval

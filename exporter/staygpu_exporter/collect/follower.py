@@ -12,6 +12,7 @@ import codecs
 from collections.abc import Callable
 from itertools import islice
 
+from staygpu_exporter.backoff import pause_after
 from staygpu_exporter.engines.catalog import scanner
 from staygpu_exporter.logs.cursor import Divider, cursor_after
 from staygpu_exporter.logs.lines import Lines
@@ -19,7 +20,6 @@ from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.readings import Cursor, LogReading, LogStatus, Reading
 from staygpu_exporter.runtimes import Runtime
 
-_LONGEST_PAUSE = 15
 _MOST_FACTS = 500  # in one reading, as a single line can hold many thousands
 
 
@@ -32,7 +32,7 @@ class Follower:
         self._read = self._read_before = Cursor(since)
         self._counted = Divider(counted)
         self._has_backlog = self._stopped = False
-        self._pause = 0.0
+        self._fruitless = 0  # connections in a row
 
     def stop(self) -> None:
         self._stopped = True
@@ -50,14 +50,14 @@ class Follower:
 
     def next_pause(self) -> float:
         """Before the next connection. It doubles for as long as connections bring nothing new."""
-        self._pause = 0.5 if self._read != self._read_before else min(max(self._pause * 2, 0.5), _LONGEST_PAUSE)
+        self._fruitless = 0 if self._read != self._read_before else self._fruitless + 1
         self._read_before = self._read
-        return self._pause
+        return pause_after(self._fruitless + 1, first=0.5, longest=15)
 
     def _stream(self, *, follow: bool) -> None:
         """A line that a broken connection cut short is dropped here, and comes whole with the next one."""
         decoder, lines, seen = codecs.getincrementaldecoder("utf-8")("replace"), Lines(), Divider(self._read)
-        mid_line = False
+        mid_line = has_resumed = False
         for number, data in enumerate(self._runtime.log(self.container, self._read.stamp, follow=follow)):
             if self._stopped:
                 return
@@ -67,7 +67,10 @@ class Follower:
                 # The rest of an overlong line is a client's text. The space keeps it from being read as a timestamp.
                 _, fresh = seen.divide(f" {block}" if mid_line else block)
                 mid_line = not block.endswith("\n")
+                if fresh and not has_resumed and seen.missed_lines:
+                    self._post(LogStatus(self.container.run, missed_lines=True))
                 if fresh:
+                    has_resumed = True
                     self._hand_on(fresh)
 
     def _hand_on(self, block: str) -> None:

@@ -33,12 +33,12 @@ class Routine(Generic[_Result]):
         if self.jobs.is_running(self.key):
             return math.inf
         pause = min(self.least_pause, self._pause) if self._hurried else self._pause
-        if (left := self._ended_at + pause - self.clock.monotonic()) > 0:
+        if (left := self._ended_at + pause - self.clock.now()) > 0:
             return left
         self._hurried = False
         self.jobs.start(self.key, self.work, self._end)
         return math.inf
 
     def _end(self, result: _Result | SourceError) -> None:
-        self._ended_at = self.clock.monotonic()
+        self._ended_at = self.clock.now()
         self._pause = self.then(result)

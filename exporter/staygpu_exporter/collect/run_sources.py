@@ -1,4 +1,4 @@
-"""The questions that the monitor puts to one run of a container. Each blocks."""
+"""The probe, the poll and the sample of one run of a container. Each blocks."""
 
 import re
 from collections import defaultdict
@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from staygpu_exporter.assess.activity import DOWNLOAD_BYTES_A_SECOND, is_receiving, why_busy
+from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.gpus import Driver
 from staygpu_exporter.gpus.nvidia.probe import probe_script, read_probe
@@ -24,7 +25,7 @@ _READ_COUNTERS = (
     "counts; sleep 1; counts"
 )
 _MOST_MODELS = 64
-_PROBE_TIMEOUT, _LONGEST_PROBE_PAUSE = 25, 900
+_PROBE_TIMEOUT = 25
 
 
 class RunSources:
@@ -32,31 +33,22 @@ class RunSources:
         self._runtime, self._driver, self._connect, self._clock = runtime, driver, connect, clock
         self._call: Call | None = None
         self._notes: dict[str, Any] = {}
-        self._probe_pause, self._probe_again_at, self._probe_problem = 0, 0.0, ""
+        self._probe_retry, self._probe_problem = Backoff(first=10, longest=900), ""
 
     def probe(self, container: Container, *, every_node: bool) -> Probe:
+        """Docker cannot remove an exec that hangs or was never started, so such probes back off."""
         at = self._clock.now()
+        if at < self._probe_retry.due:
+            return Probe(Access.CANNOT_TELL, self._probe_problem, at)
         try:
-            return read_probe(
-                self._run_probe(container, probe_script(every_node=every_node)), at, container.grant.user_mounts
-            )
+            output = self._runtime.execute(container, probe_script(every_node=every_node), _PROBE_TIMEOUT)
         except SourceError as error:
+            self._probe_problem = str(error)
+            if isinstance(error, ForbiddenError) or self._clock.now() - at > _PROBE_TIMEOUT - 1:
+                self._probe_retry.fail(self._clock.now())
             return Probe(Access.CANNOT_TELL, str(error), at)
-
-    def _run_probe(self, container: Container, script: str) -> str:
-        """Docker cannot remove an exec that hangs or was never started, so such probes back off exponentially."""
-        began = self._clock.monotonic()
-        if began < self._probe_again_at:
-            raise SourceError(self._probe_problem)
-        try:
-            output = self._runtime.execute(container, script, _PROBE_TIMEOUT)
-        except SourceError as error:
-            if isinstance(error, ForbiddenError) or self._clock.monotonic() - began > _PROBE_TIMEOUT - 1:
-                self._probe_pause = min(self._probe_pause * 4 or 1, _LONGEST_PROBE_PAUSE)
-                self._probe_again_at, self._probe_problem = self._clock.monotonic() + self._probe_pause, str(error)
-            raise
-        self._probe_pause = 0
-        return output
+        self._probe_retry.reset()
+        return read_probe(output, at, container.grant.user_mounts)
 
     def poll(self, container: Container) -> ApiReading:
         assert container.engine.api
@@ -75,11 +67,11 @@ class RunSources:
 
     def sample(self, container: Container) -> ActivityReading:
         """Reads the counters, and only then the API, since our own call would show as CPU time and traffic."""
-        since, started, busy, problem = self._clock.now(), self._clock.monotonic(), None, None
+        since, busy, problem = self._clock.now(), None, None
         try:
             before = self._usage(container)
             self._clock.sleep(_SAMPLE_SECONDS if container.engine.api else _GENERIC_SAMPLE_SECONDS)
-            after, seconds = self._usage(container), self._clock.monotonic() - started
+            after, seconds = self._usage(container), self._clock.now() - since
             busy = why_busy(before, after, seconds, container)
             # Docker's statistics have no interfaces for a shared network, and then read 0.
             may_be_receiving = is_receiving(before, after, seconds) or not after.loopback_bytes

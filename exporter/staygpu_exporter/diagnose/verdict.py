@@ -7,25 +7,20 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 
-from staygpu_exporter.assess.assessment import assess
 from staygpu_exporter.diagnose.decoding import UnreadableError
 from staygpu_exporter.diagnose.exports import unexport
 from staygpu_exporter.diagnose.pastes import unpaste
 from staygpu_exporter.engines import cuda
 from staygpu_exporter.engines.catalog import ENGINES, scanner
-from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.explain.advice import tailor
 from staygpu_exporter.interpret.load import Load
 from staygpu_exporter.interpret.server_log import LogEvent, Revision, ServerLog
 from staygpu_exporter.model import facts
-from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
+from staygpu_exporter.model.fault import OF_THE_CARD, Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.installation import Installation
-from staygpu_exporter.model.readings import HostReading
 from staygpu_exporter.model.vocabulary import WORST_FIRST, Placement, State
-from staygpu_exporter.observe.observations import Observations
 
 _MOST_EXAMPLES = 3
 _MOST_SERVERS = 64
@@ -227,12 +222,9 @@ class _Reader:
 
 
 def _state(log: ServerLog) -> State:
-    """As the sidecar would judge the log's last run, with nothing but the log to go by."""
-    run = RunId("", "")
-    container = Container(
-        name="", run=run, running=True, engine=GENERIC, wants_gpu=not log.cpu_only, cpu_only=log.cpu_only
-    )
-    observed = Observations(container, 0, trust_log=True)
-    observed.log = log
-    faults = assess(observed, HostReading(), {}, 0).faults
-    return min((fault.state for fault in faults), key=WORST_FIRST.index, default=State.OK)
+    """At the end of the log's last run."""
+    run = log.run
+    if run.loss and not log.cpu_only:
+        return State.FALLBACK if run.fell_back else State.AT_RISK
+    lasting = any(not log.cpu_only or fault.cause not in OF_THE_CARD for fault in run.faults.values())
+    return State.DEGRADED if lasting or (run.gpuless and not log.cpu_only) else State.OK

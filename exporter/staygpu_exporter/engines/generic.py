@@ -1,6 +1,7 @@
 """Any other program. Most reach the GPU through ONNX Runtime, PyTorch, CTranslate2 or ffmpeg, whose errors are read."""
 
 from staygpu_exporter.engines import cuda
+from staygpu_exporter.engines.ggml.arguments import read_runner
 from staygpu_exporter.engines.ggml.vendors import rocm_error
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
@@ -182,4 +183,4 @@ _OTHERS: tuple[Rule, ...] = (
     _error("Driver/library version mismatch", Cause.DRIVER_MISMATCH, "NVML: Driver/library version mismatch"),
 )
 
-GENERIC = Engine(name="generic", is_known=False, rules=(*_ONNX_RUNTIME, *_PYTORCH, *_OTHERS))
+GENERIC = Engine(name="generic", is_known=False, runner=read_runner, rules=(*_ONNX_RUNTIME, *_PYTORCH, *_OTHERS))

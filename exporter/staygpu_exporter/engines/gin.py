@@ -8,14 +8,13 @@ from dataclasses import dataclass
 STREAM_SKEW = 1.0
 
 _SECONDS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 1e-3, "µs": 1e-6, "us": 1e-6, "ns": 1e-9}
-_INFERENCE = (
-    r"api/(?:generate|chat|embed|embeddings)"
-    r"|v1/(?:chat/completions|completions|embeddings|responses|messages|audio/transcriptions)"
-)
+OWN_REQUEST = "?staygpu"  # ends the path of staygpu's own loads and unloads, which are not counted
+_GENERATION = r"api/(?:generate|chat)|v1/(?:chat/completions|completions|responses|messages|audio/transcriptions)"
+_EMBEDDING = r"api/embed|api/embeddings|v1/embeddings"
 # A request refused with 4xx reached no model. 499 is a client that left.
 _REQUEST = re.compile(
     r"\| (?:[25]\d\d|499) \| +(?:(\d{1,4})h)?(?:(\d{1,2})m(?!s))?(\d{1,4}(?:\.\d{1,9})?)(s|ms|µs|us|ns) *\|"
-    rf'[^|\n]*\| +POST +"/(?:{_INFERENCE})["?]',
+    rf'[^|\n]*\| +POST +"/(?:{_GENERATION}|({_EMBEDDING}))(?!{re.escape(OWN_REQUEST)}")["?]',
     re.ASCII,
 )
 _PULL = re.compile(r'POST +"/api/(?:pull|create)["?]')  # creating a model pulls its base
@@ -24,16 +23,17 @@ _PULL = re.compile(r'POST +"/api/(?:pull|create)["?]')  # creating a model pulls
 @dataclass(frozen=True)
 class Requests:
     seconds: list[float]  # of each inference request
+    embeddings: int  # how many of them
     last_line: str | None  # the line of the last one, unless that was the first line
     pull_ended: bool
 
 
 def read_requests(text: str) -> Requests:
-    seconds, last = [], 0
+    seconds, embeddings, last = [], 0, 0
     for found in _REQUEST.finditer(text):
-        hours, minutes, number, unit = found.groups()
+        hours, minutes, number, unit, is_embedding = found.groups()
         took = float(number) * _SECONDS[unit]
         seconds.append(took + int(minutes) * 60 + int(hours or 0) * 3600 if minutes else took)
-        last = found.start()
+        embeddings, last = embeddings + bool(is_embedding), found.start()
     start = text.rfind("\n", 0, last)
-    return Requests(seconds, text[start + 1 : last] if start >= 0 else None, bool(_PULL.search(text)))
+    return Requests(seconds, embeddings, text[start + 1 : last] if start >= 0 else None, bool(_PULL.search(text)))

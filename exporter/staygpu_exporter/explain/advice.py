@@ -42,6 +42,10 @@ _PARTICULAR = {
     Advice.LOAD_REFUSED: (
         "Correct what that line names. If the model's file is damaged or too new, fetch it again and update the server."
     ),
+    Advice.RELOAD_BY_HAND: (
+        "Unless that split is on purpose, unload the model and load it again. staygpu does not, since it has not seen "
+        "the lines of that load."
+    ),
     Advice.SLOW_LOAD: "Put the models on a faster disk, free some RAM, or raise `OLLAMA_LOAD_TIMEOUT`.",
 }
 _DEVICE_MUST_EXIST = "Check first with `ls` that the host has each such device, or the container will not start."

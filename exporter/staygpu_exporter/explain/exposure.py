@@ -1,10 +1,11 @@
-"""Whether the host can take a container's GPU away, and the one permanent fix that fits this host."""
+"""How the host can take a container's GPU away, and the one permanent fix that fits this host."""
 
 import json
 
+from staygpu_exporter.assess.exposure import Protection, hooked_nodes, protection_of
 from staygpu_exporter.model.container import Container
-from staygpu_exporter.model.grant import CARD_NODE, CONTROL_NODE, GPU_NODES, Exposure, Grant, Platform
-from staygpu_exporter.model.readings import Access, Probe
+from staygpu_exporter.model.grant import CARD_NODE, CONTROL_NODE, Exposure, Grant
+from staygpu_exporter.model.readings import Probe
 from staygpu_exporter.text import plain
 
 ASK_DOCTOR = " `staygpu doctor` says how."
@@ -16,6 +17,14 @@ _KUBERNETES = Exposure(
     permanent_fix="To prevent the loss for good, run NVIDIA's device plugin with CDI, or with PASS_DEVICE_SPECS "
     "(`compatWithCPUManager=true` in its Helm chart).",
 )
+_WHY_SAFE = {
+    Protection.PRIVILEGED: "it is privileged, and so may open every device",
+    Protection.NO_HOOK: "it gets its GPU {how}, which neither a reload nor an update undoes",
+    Protection.ALSO_NAMED: (
+        "each of its GPU's nodes is also named with `--device`, which neither a reload nor an update undoes"
+    ),
+    Protection.CGROUPFS: "with the cgroupfs driver, systemd does not manage its devices",
+}
 _KEEP_CDI_FRESH = """\
 CDI, the Container Device Interface, describes the GPU in a file that must be rewritten after each driver upgrade, or \
 no container starts. So first install NVIDIA's Container Toolkit 1.18 or later, and run:
@@ -27,27 +36,18 @@ _NODES_AT_BOOT = (
 )
 
 
-def hooked_nodes(grant: Grant, probe: Probe | None) -> frozenset[str] | None:
-    """The nodes that NVIDIA's hook mounted. None where neither the host's /proc nor a probe has shown them."""
-    if grant.mounts is not None:
-        mounted = frozenset(mount.target for mount in grant.mounts if mount.target.startswith(GPU_NODES))
-    elif probe and probe.mounted is not None:
-        mounted = probe.mounted
-    else:
-        return None
-    return mounted - grant.user_mounts
-
-
 def exposure_of(container: Container, probe: Probe | None) -> Exposure:
     grant, platform = container.grant, container.platform
     if platform.name == "kubernetes":
         return _KUBERNETES if container.wants_gpu else Exposure()
     if not grant.gives_a_gpu:
         return Exposure()
-    hooked = hooked_nodes(grant, probe) if grant.by_hook else frozenset()
-    if safe := _why_safe(grant, platform, hooked, probe):
-        return Exposure(verdict=f"Not exposed: {safe}.")
+    if protection := protection_of(container, probe):
+        is_named = grant.named and not grant.by_cdi and platform.name == "docker"
+        how = "as named devices" if is_named else "through CDI (the Container Device Interface)"
+        return Exposure(verdict=f"Not exposed: {_WHY_SAFE[protection].format(how=how)}.")
 
+    hooked = hooked_nodes(grant, probe)
     triggers = (
         "`docker update`" if platform.cgroup_driver == "cgroupfs" else "`systemctl daemon-reload` or `docker update`"
     )
@@ -59,23 +59,6 @@ def exposure_of(container: Container, probe: Probe | None) -> Exposure:
     use_cdi = platform.name == "podman" or (platform.version >= _CDI_SINCE and platform.has_cdi_gpus)
     fix, steps = _through_cdi(grant) if use_cdi else _by_naming(hooked)
     return Exposure(is_exposed=True, verdict=verdict, permanent_fix=fix, steps=steps)
-
-
-def _why_safe(grant: Grant, platform: Platform, hooked: frozenset[str] | None, probe: Probe | None) -> str | None:
-    if grant.privileged:
-        return "it is privileged, and so may open every device"
-    if hooked is not None and not hooked and (not grant.by_hook or (probe and probe.access is not Access.CANNOT_TELL)):
-        how = (
-            "as named devices"
-            if grant.named and not grant.by_cdi and platform.name == "docker"
-            else "through CDI (the Container Device Interface)"
-        )
-        return f"it gets its GPU {how}, which neither a reload nor an update undoes"
-    if hooked and hooked <= grant.named:
-        return "each of its GPU's nodes is also named with `--device`, which neither a reload nor an update undoes"
-    if (platform.cgroup_driver, platform.cgroup_version) == ("cgroupfs", "2"):
-        return "with the cgroupfs driver, systemd does not manage its devices"
-    return None
 
 
 def _through_cdi(grant: Grant) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """A container's state in plain words."""
 
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
-from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.snapshot import Assessment, BlindSpot
 from staygpu_exporter.model.vocabulary import Placement, State
 from staygpu_exporter.text import listed
 
@@ -16,9 +16,31 @@ def describe(seen: Assessment) -> str:
             return " ".join(map(_fault_and_its_models, seen.faults))
         case State.DOWN:
             return "Not running."
-    if any(model.unexplained for model in seen.models):
-        return "A model is on the CPU, and the log does not say whether by request."
-    return "Cannot tell where its models run." if seen.container.engine.api else "Cannot tell whether it has its GPU."
+    return _what_is_unknown(seen)
+
+
+def _what_is_unknown(seen: Assessment) -> str:
+    """With the change that would let staygpu see."""
+    names = listed([model.name for model in seen.models if not (model.is_as_wished or model.is_settling)])
+    in_view = "`shareProcessNamespace`" if seen.container.platform.name == "kubernetes" else "`pid: host`"
+    log = "a log that shows placement (`-lv 4`)" if seen.container.engine.is_runner else "a log that it can read"
+    match seen.blind_spot:
+        case BlindSpot.MODELS:
+            return f"Cannot tell which models it has loaded. For that, staygpu needs its API (--api-url), or {in_view}."
+        case BlindSpot.PLACEMENT:
+            return (
+                f"Cannot tell where {names} runs. For that, staygpu needs VRAM by process, which takes an NVIDIA card "
+                f"and {in_view}. Or it needs {log}, and the model loaded again."
+            )
+        case BlindSpot.WISH:
+            return (
+                f"Some or all of {names} is on the CPU, and staygpu cannot tell why, or whether by request. "
+                f"For that, it needs {log}, and the model loaded again."
+            )
+        case BlindSpot.ACCESS:
+            needs = "a --probe-interval above 0, `sh` in the image, permission to exec, and /dev/nvidiactl"
+            return f"Cannot tell whether it has its GPU, until a model runs there. The probe needs {needs}."
+    return "Waiting for the container runtime, or for the first readings."
 
 
 def _fault_and_its_models(fault: Fault) -> str:
@@ -35,7 +57,7 @@ def _all_is_well(seen: Assessment) -> str:
     if large := [model.name for model in seen.models if model.too_large and model.placement is Placement.PARTIAL]:
         return f"Has its GPU. Part of {listed(large)} is on the CPU, as it is larger than the card."
     if Placement.PARTIAL in placements:
-        return "Has its GPU. A model is partly on the CPU."
+        return "Has its GPU. A model is partly on the CPU by request."
     return "Has its GPU. A model is on the CPU by request." if Placement.CPU in placements else "Has its GPU."
 
 

@@ -1,5 +1,6 @@
 """The host's processes, by container. Without the host's PID namespace, only the sidecar's own are in view."""
 
+import os
 import re
 from contextlib import suppress
 from functools import cache
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from staygpu_exporter.clock import BOOTED_AT
 from staygpu_exporter.model.grant import Mount
 from staygpu_exporter.model.readings import HOST, Usage
 
@@ -71,6 +73,14 @@ def command_line(pid: int) -> str:
     with suppress(psutil.Error):
         return " ".join(psutil.Process(pid).cmdline())
     return ""
+
+
+def start_of(pid: int) -> float | None:
+    """In loop time. psutil gives only a wall time, which moves when the clock is set."""
+    with suppress(OSError, IndexError):
+        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
+        return BOOTED_AT + int(ticks) / os.sysconf("SC_CLK_TCK")
+    return None
 
 
 def usage_of(pids: list[int]) -> Usage | None:

@@ -98,12 +98,6 @@ class ServerLog:
         self._end_run()
         return self._take()
 
-    def abandon_load(self) -> None:
-        """For a load that has ended, though its last lines never came. An earlier load of its model is outdated."""
-        if self.loading:
-            self.run.loads.pop(self.loading.model, None)
-        self.loading = None
-
     def _take(self) -> list[LogEvent]:
         events, self._events = self._events, []
         return events
@@ -299,7 +293,7 @@ class ServerLog:
             layers=loading.layers if placement in ON_GPU else None,
             context=loading.context,
             cpu_requested=requested,
-            layers_requested=loading.layers_requested,
+            layers_requested=loading.layers_requested or (self.engine.is_runner and not loading.did_not_fit),
             reason_is_missing=bool(found.doubt) if found else placement is Placement.PARTIAL and not split_is_explained,
             only_wished=bool(loading.wishes_gpu) and placement in ON_GPU,
             cause=found.cause if found else None,

@@ -30,6 +30,11 @@ class Divider:
         self._stamp, self._repeats_left = cursor.stamp, cursor.repeats
         self._reached = self._passed = False
 
+    @property
+    def missed_lines(self) -> bool:
+        """The stream began after the cursor's own lines, so others may have gone with them."""
+        return self._passed and self._repeats_left > 0
+
     def divide(self, block: str) -> tuple[str, str]:
         if self._passed:
             return "", block

@@ -26,7 +26,10 @@ class Notice(Change):
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """A time during which one run of a container had one fault."""
+    """A time during which one run of a container had one fault.
+
+    Its times are wall times by the clock as it stood at its start, so their differences hold if the clock is set.
+    """
 
     container: str
     run: RunId
@@ -36,9 +39,14 @@ class Incident:
     began: Seconds
     ended: Seconds | None = None
     models: tuple[str, ...] = ()  # those that it slowed
-    slow_since: Seconds | None = None
+    slow: tuple[tuple[Seconds, Seconds], ...] = ()  # the spans in which it was seen to slow a model
     requests_on_cpu: Count = 0
     holders: tuple[tuple[str, Count], ...] = ()  # of VRAM at its start, by name and bytes
+    skew: float = 0.0  # of its times against loop time
+
+    @property
+    def slow_since(self) -> float | None:
+        return self.slow[0][0] if self.slow else None
 
     @property
     def key(self) -> str:

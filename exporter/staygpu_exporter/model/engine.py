@@ -24,6 +24,7 @@ class Served:
     name: str
     key: str | None = None  # as the log and the runner's command line name it
     size: int | None = None  # of its weights
+    need: int | None = None  # the server's own estimate of the VRAM for all of it
     claimed_gpu_ratio: float | None = None
     context: int | None = None
     automatic_contexts: tuple[int, ...] = ()  # those that the server may pick by itself, in rising order
@@ -31,6 +32,7 @@ class Served:
     pinned: bool = False
     permanent: bool = False  # the server loaded it at start, and never will again
     busy: bool = False
+    embeds_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Engine:
     runs_llama_cpp: bool = False  # and so also prints the lines of ggml and llama-server. Others may print PyTorch's.
     is_runner: bool = False  # its own process runs the model, and other servers start it as their runner
     searches_at_start: bool = False  # it looks for GPUs once, and logs what it found before it answers anybody
+    picks_layers: bool = False  # so a number of layers in a runner's command need not be the owner's
     logs_requests: bool = False  # with an access line for each, staygpu's polls among them
     api: Api | None = None  # without one staygpu cannot tell what a restart would interrupt, and makes none unasked
     runner: Callable[[str], RunnerArguments | None] = lambda _: None  # reads the command of a process that runs a model

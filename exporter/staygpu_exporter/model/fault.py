@@ -48,6 +48,7 @@ CARD_UNUSABLE = (
     Cause.GPU_DISABLED,
     Cause.BACKEND_MISSING,
 )
+OF_THE_CARD = (*CARD_UNUSABLE, Cause.VRAM_EXHAUSTED, Cause.CONTEXT_TOO_LARGE)
 
 
 class Remedy(StrEnum):
@@ -73,6 +74,7 @@ class Advice(Enum):
     DENIED_AT_START = auto()
     LOAD_REFUSED = auto()
     SLOW_LOAD = auto()
+    RELOAD_BY_HAND = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +87,7 @@ class Fault:
     remedy: Remedy | None = None  # what cures it. For lost access, the guard is tried before a restart.
     models: tuple[str, ...] = ()  # the names of those that it slows
     proof: str | None = None  # a reading that no client can forge. staygpu applies a remedy only with one.
+    never_restart: bool = False  # the proof is enough for a move only
     awaits_a_trial: bool = False  # a trial of the same server could show that a restart cures it
     room: int = 0  # for a move back: the VRAM that the model can have now,
     room_since: float | None = None  # and since when that has been enough

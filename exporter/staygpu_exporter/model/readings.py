@@ -60,9 +60,14 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Runner:
+    """A process that runs a model. Its pid and its start tell it from every other."""
+
     pid: int
+    started_at: float
     arguments: RunnerArguments
-    vram: int | None  # None where NVML cannot say
+    vram: int | None = None  # None where NVML cannot say
+    measured_at: float = 0.0  # this and the next are added when readings are folded
+    shrank_at: float = 0.0  # when it last gave up much of its VRAM
 
 
 @dataclass(frozen=True)
@@ -133,12 +138,21 @@ class LogStatus(RunReading):
     """The backlog has been read, or it cannot be."""
 
     problem: str | None = None
+    missed_lines: bool = False  # rotation took some between two connections
 
 
 @dataclass(frozen=True)
 class ProbeReading(RunReading):
     probe: Probe
-    suspicions: int  # how many the log had raised when this probe began
+
+
+@dataclass(frozen=True)
+class WatchdogReading(RunReading):
+    """What the watchdog has learnt."""
+
+    guarded: bool = False
+    trial_found_a_card: bool = False  # a trial of the same server did
+    failed_move_at: float = 0.0  # when its last move began, if that failed
 
 
 @dataclass(frozen=True)

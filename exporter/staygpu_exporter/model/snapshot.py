@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from staygpu_exporter.model.change import Change
 from staygpu_exporter.model.container import Container
@@ -17,26 +18,35 @@ class Model:
     name: str
     placement: Placement
     key: str | None = None  # as the log names it
-    source: str | None = None  # of the placement: "log" or "nvml"
+    logged: Placement | None = None  # by the lines of its runner's own load, which also give the cause
+    cause: Cause | None = None
     gpu_layers_ratio: float | None = None
     claimed_gpu_ratio: float | None = None
-    cpu_requested: bool = False
-    unexplained: bool = False  # the server chose the CPU, and the lines that say why are gone
-    cause: Cause | None = None  # of its place on the CPU, if the log gave one
-    size: int | None = None
     vram: int | None = None  # that its runner holds
     need: int | None = None  # the VRAM that it would take to be wholly on the GPU
-    layers_requested: bool = False
+    cpu_requested: bool = False
+    split_requested: bool = False  # its owner chose to put only a part of it on the GPU
     too_large: bool = False  # for its cards, even if they were empty
+    wish_unknown: bool = False  # some of it is on the CPU, and nothing shows whether by request
     tokens_a_second: float | None = None
     reload_context: int | None = None
     pinned: bool = False
     permanent: bool = False
-    loaded_at: float = 0.0  # when its load began or, without a log, when the API first listed it
+    embeds_only: bool = False
+    is_listed: bool = True  # by the API. Otherwise only its runner is known.
+    is_current: bool = True  # otherwise this is the last that was known before its sources went silent
+    is_settling: bool = False  # it is loading, or the readings that will place it are on their way
+    loaded_at: float = 0.0  # its runner's start or, failing that, the first sign of it
+
+    @property
+    def is_as_wished(self) -> bool:
+        is_split_for_good = self.placement is Placement.PARTIAL and (self.split_requested or self.too_large)
+        return self.placement is Placement.GPU or self.cpu_requested or is_split_for_good
 
     @property
     def meant_for_the_gpu(self) -> bool:
-        return not (self.cpu_requested or self.unexplained)
+        """At least in part."""
+        return not (self.cpu_requested or (self.wish_unknown and self.placement is Placement.CPU))
 
     @property
     def missed_the_gpu(self) -> bool:
@@ -54,17 +64,31 @@ class Activity:
     is_stale: bool = False  # an earlier snapshot already had this measurement
 
 
+class BlindSpot(Enum):
+    """What staygpu would have to know to say `ok`."""
+
+    ACCESS = auto()  # whether the container can open its GPU
+    MODELS = auto()
+    PLACEMENT = auto()
+    WISH = auto()  # why a model is not wholly on the GPU
+
+
 @dataclass(frozen=True, kw_only=True)
 class Assessment:
     container: Container
     state: State
+    blind_spot: BlindSpot | None = None
     complete: bool = False  # otherwise a fault that is not listed may only be out of sight
+    is_settling: bool = False  # its models have just changed, and the next readings may show more
+    started_at: float = 0.0
     listed_at: float = 0.0  # when the runtime was last asked about the container
     faults: tuple[Fault, ...] = ()  # the active faults, one for each cause
     models: tuple[Model, ...] = ()
     models_at: float = 0.0  # when the API last listed them
-    requests_on_cpu: int = 0  # since all was last well
+    slow_requests: tuple[tuple[float, int], ...] = ()  # on the CPU since the last assessment: when, and how many
+    holders: tuple[tuple[str, int], ...] = ()  # of its cards while it has a fault, by name and bytes, largest first
     probe: Probe | None = None
+    failed_probe: Probe | None = None  # the last that could tell, unless it opened the GPU
     exposure: Exposure = field(default_factory=Exposure)
     lost_at: float | None = None  # when this run was first seen without its GPU, if it still is
     was_updated: bool = False  # someone ran `docker update` on this run
@@ -84,7 +108,8 @@ class Assessment:
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    at: float = 0.0
+    at: float = 0.0  # in loop time, like every time here but those of an Incident and a Container
+    skew: float = 0.0
     listing: Listing | None = None  # None until the source has first answered
     host: HostReading | None = None
     holders: Mapping[tuple[str, str], int] = field(default_factory=dict)  # bytes by container name and GPU
@@ -92,3 +117,6 @@ class Snapshot:
     assessments: tuple[Assessment, ...] = ()
     counts: Mapping[str, Counts] = field(default_factory=dict)  # of the containers whose backlog has been read
     changes: tuple[Change, ...] = ()  # since the last snapshot
+
+    def wall(self, at: float | None) -> float | None:
+        return round(at + self.skew, 3) if at else None

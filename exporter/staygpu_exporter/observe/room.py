@@ -3,50 +3,52 @@
 from collections.abc import Sequence
 
 from staygpu_exporter.model.container import Container
-from staygpu_exporter.model.readings import Gpu, HostReading
+from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.text import GIB
 
-MARGIN = 1.05
+_MARGIN = 1.05
 _EACH_FURTHER_CARD = GIB  # a server leaves some of every card free, and cannot split a layer
 _MOST_LOWS = 256
 
 
-def cards_of(container: Container, host: HostReading) -> Sequence[Gpu]:
-    """Empty where they cannot be told, or do not report their memory."""
-    asked = container.grant.cards
-    if container.platform.name == "kubernetes" and len(host.gpus) > 1:
-        return ()  # the pod's description does not say which card it was given
-    cards = [gpu for gpu in host.gpus if asked is None or {str(gpu.index), gpu.uuid} & set(asked)]
-    return cards if all(gpu.memory_total and gpu.memory_free is not None for gpu in cards) else ()
-
-
-def room_needed(need: int, cards: Sequence[Gpu]) -> int:
-    """The free VRAM with which a model that needs that much is sure to fit."""
-    return int(need * MARGIN) + _EACH_FURTHER_CARD * len(cards[1:])
-
-
-def capacity(cards: Sequence[Gpu]) -> int:
-    """What they would have free if nothing ran on them. The driver keeps some of each card for itself."""
-    return sum((gpu.memory_free or 0) + (gpu.memory_used or 0) for gpu in cards)
-
-
-class FreeHistory:
-    """Keeps each reading that no later one has undercut, which is all that `since` needs."""
-
+class Room:
     def __init__(self) -> None:
-        self._lows: list[tuple[float, int]] = []  # times and free bytes, both rising
+        self.cards: Sequence[Gpu] = ()  # empty where they cannot be told, or are another vendor's
+        self._lows: list[tuple[float, int]] = []  # the minimum of free VRAM since each moment, as a monotonic queue
 
-    def add(self, at: float, free: int) -> None:
-        if not self._lows or at < self._lows[-1][0]:  # nothing is known of the time before, or the clock was set back
-            self._lows = [(at, -1)]
-        while self._lows[-1][1] >= free:
-            self._lows.pop()
-        self._lows.append((at, free))
+    def add(self, container: Container, gpus: Sequence[Gpu], size_found: int, at: float) -> None:
+        """`size_found` is that of the cards which the server says it has found. A variable can hide some from it."""
+        asked = container.grant.cards
+        cards = [gpu for gpu in gpus if asked is None or {str(gpu.index), gpu.uuid} & set(asked)]
+        some_are_hidden = size_found and sum(gpu.memory_total or 0 for gpu in cards) > size_found * _MARGIN + GIB
+        is_untold = container.platform.name == "kubernetes" and len(gpus) > 1  # by the pod's description
+        self.cards = () if not container.wants_gpu or is_untold or some_are_hidden else cards
+        if (free := self.free) is None:
+            self._lows = []
+            return
+        self._lows = [*(low for low in self._lows or [(at, -1)] if low[1] < free), (at, free)]
         if len(self._lows) > _MOST_LOWS:
             self._lows[:2] = [(self._lows[1][0], -1)]
 
-    def since(self, needed: int) -> float | None:
+    @property
+    def free(self) -> int | None:
+        sizes = [gpu.memory_free for gpu in self.cards if gpu.memory_total and gpu.memory_free is not None]
+        return sum(sizes) if sizes and len(sizes) == len(self.cards) else None
+
+    @property
+    def capacity(self) -> int:
+        """What they would have free if nothing ran on them. The driver keeps some of each card for itself."""
+        return sum((gpu.memory_free or 0) + (gpu.memory_used or 0) for gpu in self.cards)
+
+    def needed_for(self, need: int) -> int:
+        """The free VRAM with which a model that needs that much is sure to fit."""
+        return int(need * _MARGIN) + _EACH_FURTHER_CARD * len(self.cards[1:])
+
+    def free_since(self, size: int) -> float | None:
         """The time from which at least that much has been free. None if it is not free now."""
-        if not self._lows or self._lows[-1][1] < max(needed, 0):
+        if not self._lows or self._lows[-1][1] < size:
             return None
-        return next(at for at, free in reversed(self._lows) if free < max(needed, 0))
+        return next(at for at, free in reversed(self._lows) if free < max(size, 0))
+
+    def has_lacked(self, size: int, since: float) -> bool:
+        return any(at >= since and 0 <= free < size for at, free in self._lows)

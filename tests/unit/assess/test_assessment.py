@@ -19,7 +19,8 @@ from staygpu_exporter.model.readings import (
     ProbeReading,
     Runner,
 )
-from staygpu_exporter.watch import Watch, WatchSettings
+from staygpu_exporter.observe.observations import WatchSettings
+from staygpu_exporter.watch import Watch
 from tests.harness import LOGS
 
 NOW = 1_800_000_000
@@ -30,44 +31,50 @@ TOO_SMALL = (LOGS / "lab-0.9.0-llamacpp-card-too-small.log").read_text()
 
 def tracking(log="", access=Access.OPEN, counted=None):
     """The log's lines are a year old."""
-    watch = Watch(BOX, WatchSettings(), counted, NOW)
+    watch = Watch(BOX, WatchSettings(), counted, NOW, 0)
     stamped = "".join(f"2026-01-05T10:00:00Z {line}\n" for line in log.splitlines())
-    watch.apply(LogReading(BOX.run, tuple(scanner().scan(stamped)), Cursor(1)), NOW)
-    watch.apply(LogStatus(BOX.run), NOW)
-    watch.apply(ProbeReading(BOX.run, Probe(access), watch.observed.suspicions), NOW)
+    watch.apply(LogReading(BOX.run, tuple(scanner().scan(stamped)), Cursor(1)), NOW, 0)
+    watch.apply(LogStatus(BOX.run), NOW, 0)
+    watch.apply(ProbeReading(BOX.run, Probe(access, at=NOW)), NOW, 0)
     return watch
 
 
 def serve(watch, *models, at=NOW):
-    watch.apply(ApiReading(BOX.run, at, models), at)
+    watch.apply(ApiReading(BOX.run, at, models), at, 0)
+
+
+def state_at(watch, later, *models):
+    watch.apply(ProbeReading(BOX.run, Probe(Access.OPEN, at=NOW + later)), NOW + later, 0)
+    serve(watch, *models, at=NOW + later)
+    return watch.assess(ANSWERED, {}, NOW + later).state
 
 
 def test_an_old_fault_lasts_while_its_model_is_loaded_and_15_minutes_more():
     watch = tracking(TOO_SMALL)
-    watch.assess(ANSWERED, {}, NOW)
-    serve(watch, Served(name="tiny", key=next(iter(watch.observed.log.run.loads))))
-    assert watch.assess(ANSWERED, {}, NOW).state == "degraded"
-    serve(watch)
-    assert [watch.assess(ANSWERED, {}, NOW + later).state for later in (899, 901)] == ["degraded", "ok"]
+    tiny = Served(name="tiny", key=next(iter(watch.observed.log.server.run.loads)))
+    assert state_at(watch, 0, tiny) == "degraded"
+    assert state_at(watch, 899) == "degraded"
+    assert state_at(watch, 901) == "ok"
 
 
 @pytest.mark.parametrize(
     ("access", "claim", "came_after_the_probe", "state"),
     [
         (Access.OPEN, 0, False, "unknown"),
-        (Access.OPEN, 1, False, "degraded"),
+        (Access.OPEN, 1, False, "fallback"),
         (Access.DENIED, 0, False, "at_risk"),
         (Access.DENIED, 0, True, "fallback"),
         (Access.DENIED, 1, False, "fallback"),
     ],
 )
 def test_without_its_load_lines_a_model_on_the_cpu_may_be_there_by_request(access, claim, came_after_the_probe, state):
-    watch = tracking(access=access)
-    if came_after_the_probe:
-        serve(watch)
-    serve(watch, Served(name="tiny", key="key", claimed_gpu_ratio=claim))
-    seen = watch.assess(HostReading(at=NOW, runners={"id": (Runner(7, RunnerArguments("key"), vram=0),)}), {}, NOW)
-    assert (seen.state, seen.models[0].placement) == (state, "cpu")
+    watch, started_at = tracking(access=access), NOW + 1 if came_after_the_probe else NOW - 100
+    serve(watch, Served(name="tiny", key="key", claimed_gpu_ratio=claim), at=NOW + 2)
+    host = HostReading(at=NOW + 3, runners={"id": (Runner(7, started_at, RunnerArguments("key"), vram=0),)})
+    watch.observed.add_host(host)
+    seen = watch.assess(host, {}, NOW + 3)
+    assert seen.state == state
+    assert seen.models[0].placement == "cpu"
 
 
 @pytest.mark.parametrize("route", ["pull", "create"])
@@ -83,8 +90,9 @@ def test_a_download_is_work_until_its_request_ends(route):
 def test_assessing_writes_nothing_into_what_was_observed(monkeypatch):
     monkeypatch.setattr(Engine, "__reduce__", lambda engine: (str, (engine.name,)))
     watch = tracking(TOO_SMALL + "cuda driver library failed to get device context 800")
-    serve(watch)
-    before = pickle.dumps({**vars(watch.observed), "container": None})
+    watch.apply(ProbeReading(BOX.run, Probe(Access.OPEN, at=NOW + 10**6)), NOW + 10**6, 0)
+    serve(watch, at=NOW + 10**6)
+    before = pickle.dumps(watch.observed)
     assert watch.assess(ANSWERED, {}, NOW + 10**6).state == "ok"
-    assert pickle.dumps({**vars(watch.observed), "container": None}) == before
-    assert watch.observed.log.run.loss, "the log's word is kept beside the probe's"
+    assert pickle.dumps(watch.observed) == before
+    assert watch.observed.log.server.run.loss, "the log's word is kept beside the probe's"

@@ -4,16 +4,15 @@ import math
 import random
 from collections import Counter
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import pytest
 
-from staygpu_exporter.clock import Boot
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.engines.catalog import engine_named
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
+from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.readings import Access, Listing, Probe
 from staygpu_exporter.model.snapshot import Activity, Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import State
@@ -27,6 +26,7 @@ from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.journal import Journal
 from staygpu_watchdog.store.pause import Pause
 from staygpu_watchdog.watchdog import Watchdog
+from tests.loop.machine import HandedClock
 
 LIMITS = Limits()
 
@@ -35,7 +35,7 @@ LIMITS = Limits()
 class Server:
     name: str
     run: int = 0
-    stopped_at: float | None = None  # in true time
+    stopped_at: float | None = None  # in loop time
     lost: bool = False
     logged_loss: bool = False  # real or forged
     probe_blind: bool = False
@@ -51,19 +51,19 @@ class Host(Restarter):
     def __init__(self, seed, directory):
         self.random, self.directory = random.Random(seed), directory
         self.servers = {name: Server(name) for name in ("one", "two")}
-        self.time, self.offset, self.pause = 0.0, 1.8e9, Pause()
+        self.clock, self.pause = HandedClock(), Pause()
         self.driver_broken = self.incurable = False
         self.violations, self.holds = [], Counter()
         self.start_sidecar()
 
     @property
     def now(self):
-        return self.time + self.offset
+        return self.clock.now()
 
     def start_sidecar(self):
         self.jobs, self.report = [], Report()
-        clock = SimpleNamespace(now=lambda: self.now, monotonic=lambda: self.time)
-        self.journal = journal = Journal(self.directory, lambda: Boot("boot", self.offset))
+        clock = self.clock
+        self.journal = journal = Journal(self.directory, clock)
         self.runner = jobs = Jobs(lambda _key, job: self.jobs.append(job))
         self.watchdog = Watchdog(
             limits=LIMITS,
@@ -82,13 +82,13 @@ class Host(Restarter):
         server = self.servers[container.name]
         if container.run.started != str(server.run) or server.stopped_at is not None:
             raise NotSentError("that run has ended")
-        server.restarts.append(self.time)
+        server.restarts.append(self.now)
         if not server.lost:
             self.violations.append("a restart without a loss")
         # A second is allowed for the time from the decision to the call.
-        if sum(self.time - at < LIMITS.restart_window - 1 for at in server.restarts) > LIMITS.max_restarts:
+        if sum(self.now - at < LIMITS.restart_window - 1 for at in server.restarts) > LIMITS.max_restarts:
             self.violations.append("a restart beyond the budget")
-        server.stopped_at = self.time
+        server.stopped_at = self.now
         self.start(container)
 
     def start(self, container):
@@ -98,12 +98,15 @@ class Host(Restarter):
 
     def see(self, server):
         wanted, running = self.report.wanted, server.stopped_at is None
-        if server.name in wanted.probes or not server.probe or self.random.random() < 0.2:
+        if (server.name, Job.PROBE) in wanted or not server.probe or self.random.random() < 0.2:
             access = Access.CANNOT_TELL if server.probe_blind else Access.DENIED if server.lost else Access.OPEN
             server.probe = Probe(access, at=self.now)
         lost = server.probe.access is Access.DENIED or (server.logged_loss and server.probe.access is not Access.OPEN)
-        run, stopped_at = RunId(server.name, str(server.run)), None if running else server.stopped_at + self.offset
-        sampled = server.name in wanted.samples
+        run, stopped_at = (
+            RunId(server.name, str(server.run)),
+            None if running else server.stopped_at + self.clock.skew(),
+        )
+        sampled = (server.name, Job.SAMPLE) in wanted
         state = State.FALLBACK if server.logged_loss else State.AT_RISK
         proof = "EPERM" if server.probe.access is Access.DENIED else None
         faults = (Fault(cause=Cause.GPU_ACCESS_LOST, remedy=Remedy.RESTART, proof=proof, state=state),) * (
@@ -131,17 +134,19 @@ class Host(Restarter):
     def step(self, seconds):
         while self.jobs:
             self.jobs.pop(0)()
-        self.time += seconds
-        self.journal.keep_up(self.now)
+        self.clock.sleep(seconds)
+        self.journal.keep_up()
         self.runner.collect()
         seen = tuple(map(self.see, self.servers.values()))
-        self.report = self.watchdog.step(Snapshot(at=self.now, listing=Listing(at=self.now), assessments=seen))
+        self.report = self.watchdog.step(
+            Snapshot(at=self.now, skew=self.clock.skew(), listing=Listing(at=self.now), assessments=seen)
+        )
         assert not self.violations
         for assessment in seen:
             decision = self.report.decisions[assessment.container.name]
             self.holds[decision.held] += 1
             if assessment.faults:
-                assert decision.held or decision.steps or self.report.entries[assessment.container.name].open
+                assert decision.held or decision.jobs or self.report.open_attempt(assessment.container.name)
 
     def upset(self):
         server = self.random.choice(list(self.servers.values()))
@@ -163,7 +168,7 @@ class Host(Restarter):
             case 11:
                 self.pause = Pause(math.inf) if self.random.random() < 0.2 else Pause()
             case 12:
-                self.offset += self.random.choice([-1, 1]) * self.random.choice([30, 3600, 10**6])
+                self.clock.booted_at += self.random.choice([-1, 1]) * self.random.choice([30, 3600, 10**6])
             case 13 | 14 | 15:  # a kill, before or after the calls that were under way
                 for job in self.jobs * self.random.randrange(2):
                     job()

@@ -1,10 +1,12 @@
 """What the policy is told, and what it answers."""
 
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import StrEnum
 
-from staygpu_exporter.clock import has_passed
+from staygpu_exporter.backoff import pause_after
 from staygpu_exporter.model.fault import Remedy
+from staygpu_exporter.model.job import Job
+from staygpu_exporter.text import time_text
 from staygpu_watchdog.store.journal_entry import JournalEntry
 from staygpu_watchdog.store.pause import Pause
 
@@ -31,15 +33,6 @@ class Reason(StrEnum):
 ROUTINE_WAITS = (None, Reason.BUSY, Reason.QUEUED)  # they end by themselves, and soon
 
 
-class Step(Enum):
-    SAMPLE = auto()  # measure whether the server is working
-    PREFLIGHT = auto()
-    TRY_DISCOVERY = auto()
-    PROBE = auto()
-    MOVE_BACK = auto()
-    RESTART = auto()
-
-
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     mode: str = "restart"
@@ -63,17 +56,19 @@ class Preflight:
     at: float = 0.0  # when it ended
     failures: int = 0  # in a row, this one included
 
-    def is_due_again(self, first_pause: float, resumed_at: float, now: float) -> bool:
-        """Each trial makes a container, so the pause doubles with each failure. `staygpu resume` ends it."""
-        pause = min(first_pause * 2 ** min(max(self.failures - 1, 0), 10), _LONGEST_TRIAL_PAUSE)
-        return has_passed(pause, self.at, now) or self.at < resumed_at <= now
+    def is_due_again(self, first_pause: float, situation: "Situation") -> bool:
+        """Each makes a trial container, so the pause doubles with each failure. `staygpu resume` ends it."""
+        due = self.at + pause_after(self.failures, first_pause, _LONGEST_TRIAL_PAUSE)
+        return situation.now >= due or self.at < situation.pause.resumed_at
 
 
 @dataclass(frozen=True, kw_only=True)
 class Situation:
     """Everything beyond the container's own assessment."""
 
-    entry: JournalEntry = field(default_factory=JournalEntry)
+    now: float
+    skew: float = 0.0
+    restarts: JournalEntry = field(default_factory=JournalEntry)
     moves: JournalEntry = field(default_factory=JournalEntry)
     guard_under_way: bool = False
     pause: Pause = field(default_factory=Pause)
@@ -84,12 +79,23 @@ class Situation:
     another_moves: bool = False  # another container's move is open, or ended after the cards were last read
     turn_of: str | None = None  # another container's name
 
+    def time_text(self, at: float) -> str:
+        return time_text(at + self.skew)
+
+    def wait(self, why: str, reason: Reason, due: float) -> "Decision | None":
+        """None once it is due."""
+        return (
+            Decision(f"{why} The next may come at {self.time_text(due)}.", reason, until=due)
+            if self.now < due
+            else None
+        )
+
 
 @dataclass(frozen=True)
 class Decision:
     why: str
     held: Reason | None = None
-    steps: tuple[Step, ...] = ()
+    jobs: tuple[Job, ...] = ()
     takes_turn: bool = False
     remedy: Remedy | None = None  # the one that it is about
     until: float | None = None  # when the wait ends at the latest, if nothing changes

@@ -1,10 +1,12 @@
 """When to move a model back to the GPU. Pure."""
 
 from staygpu_exporter.model.fault import Cause, Fault
+from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.snapshot import Assessment
-from staygpu_exporter.text import duration_text, listed, time_text
+from staygpu_exporter.text import duration_text, listed
 from staygpu_watchdog.attempt import Outcome
-from staygpu_watchdog.policy.decision import Decision, Limits, Reason, Situation, Step
+from staygpu_watchdog.policy.budget import over_budget
+from staygpu_watchdog.policy.decision import Decision, Limits, Reason, Situation
 from staygpu_watchdog.policy.permission import forbidden
 
 _AFTER_A_FAILURE = 30
@@ -16,32 +18,35 @@ def can_move(seen: Assessment, fault: Fault) -> bool:
     return bool(api and api.unload_request) and not any(m.permanent for m in seen.models if m.name in fault.models)
 
 
-def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Limits, now: float) -> Decision:
+def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision:
     api, moves = seen.container.engine.api, situation.moves
-    if veto := forbidden(seen.container, situation.pause, limits, now):
+    if veto := forbidden(seen.container, situation, limits):
         return veto
     if situation.journal_problem:
         return Decision(
             f"No move is made that cannot be written down: {situation.journal_problem}.", Reason.JOURNAL_FAILED
         )
-    if len(spent := moves.spent(3600, now)) >= limits.moves_an_hour:
-        due = spent[-limits.moves_an_hour] + 3600
-        why = f"It has had {limits.moves_an_hour} moves in an hour. The next may come at {time_text(due)}."
-        return Decision(why, Reason.BUDGET, until=due)
-    last = moves.attempts[-1] if moves.attempts else None
-    if last and last.outcome is Outcome.FAILURE and now < (due := (last.ended or 0) + _AFTER_A_FAILURE):
-        return Decision(f"The last move failed. The next may come at {time_text(due)}.", Reason.BACKOFF, until=due)
-    if fault.room_since is not None and (wait := _wait_for_room(seen, fault, situation, limits, now)):
+    if not all(model.is_listed for model in seen.models if model.name in fault.models) or seen.sources.get("api"):
+        return Decision("A move needs the server's API, which does not answer or list the model.", Reason.UNCONFIRMED)
+    if hold := over_budget(moves.made, limits.moves_an_hour, 3600, "moves", situation):
+        return hold
+    failed_at = moves.attempts[-1].ended if moves.attempts and moves.attempts[-1].outcome is Outcome.FAILURE else None
+    if failed_at and (hold := situation.wait("The last move failed.", Reason.BACKOFF, failed_at + _AFTER_A_FAILURE)):
+        return hold
+    if fault.room_since is not None and (wait := _wait_for_room(seen, fault, situation, limits)):
         return wait
-    # After a loss every request is slow, so an engine that lets them finish is not waited for.
-    if not (api and api.unload_waits and fault.cause is Cause.GPU_ACCESS_LOST) and not seen.activity.quiet:
+    # After a proven loss every request is slow, so an engine that lets them finish is not waited for.
+    if (
+        not (api and api.unload_waits and fault.cause is Cause.GPU_ACCESS_LOST and not fault.never_restart)
+        and not seen.activity.quiet
+    ):
         if not seen.activity.busy:
-            return Decision("Checking that it is quiet.", steps=(Step.SAMPLE,))
-        return Decision(f"Waiting until the container is quiet: {seen.activity.busy}.", Reason.BUSY, (Step.SAMPLE,))
-    return Decision(f"Moving {listed(fault.models)} back to the GPU.", steps=(Step.MOVE_BACK,))
+            return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,))
+        return Decision(f"Waiting until the container is quiet: {seen.activity.busy}.", Reason.BUSY, (Job.SAMPLE,))
+    return Decision(f"Moving {listed(fault.models)} back to the GPU.", jobs=(Job.MOVE_BACK,))
 
 
-def _wait_for_room(seen: Assessment, fault: Fault, situation: Situation, limits: Limits, now: float) -> Decision | None:
+def _wait_for_room(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
     tried = (
         old.room
         for old in situation.moves.attempts
@@ -50,7 +55,7 @@ def _wait_for_room(seen: Assessment, fault: Fault, situation: Situation, limits:
     )  # fmt: skip
     if fault.room <= max(tried, default=0) * _MORE_ROOM:
         return Decision("A move did not help, and there is no more room now than then.", Reason.NOT_CURED)
-    if now < (due := (fault.room_since or now) + limits.move_back_after):
+    if situation.now < (due := (fault.room_since or situation.now) + limits.move_back_after):
         return Decision(
             f"Waiting until the VRAM has been free for {duration_text(limits.move_back_after)}.", Reason.BUSY, until=due
         )

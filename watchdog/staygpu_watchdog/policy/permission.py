@@ -1,20 +1,20 @@
 """Whether the owner lets staygpu act on a container at all. Every remedy asks this first."""
 
 from staygpu_exporter.model.container import Container
-from staygpu_exporter.text import plain, time_text
-from staygpu_watchdog.policy.decision import Decision, Limits, Reason
-from staygpu_watchdog.store.pause import Pause
+from staygpu_exporter.text import plain
+from staygpu_watchdog.policy.decision import Decision, Limits, Reason, Situation
 
 
-def forbidden(container: Container, pause: Pause, limits: Limits, now: float) -> Decision | None:
+def forbidden(container: Container, situation: Situation, limits: Limits) -> Decision | None:
+    pause = situation.pause
     if container.doubtful_label:
         return Decision(f"Its label staygpu.watch is '{container.doubtful_label}'.", Reason.OBSERVE_MODE)
     if container.mode not in (None, "restart"):
         return Decision(f"Its label staygpu.mode is '{plain(container.mode, 40)}'.", Reason.OBSERVE_MODE)
     if (container.mode or limits.mode) != "restart":
         return Decision("staygpu runs in observe mode, where it changes nothing.", Reason.OBSERVE_MODE)
-    if pause.holds(now):
-        end = "" if pause.until == float("inf") else f" until {time_text(pause.until)}"
+    if pause.holds(situation.now):
+        end = "" if pause.until == float("inf") else f" until {situation.time_text(pause.until)}"
         return Decision(f"{pause.problem or 'staygpu is paused'}{end}. `staygpu resume` ends that.", Reason.PAUSED)
     return None
 

@@ -14,19 +14,19 @@ from staygpu_watchdog.policy.restart import decide_restart, restart_hazard, why_
 NOTHING_TO_DO = Decision("No restart is needed.")
 
 
-def decide(seen: Assessment, situation: Situation, limits: Limits, now: float) -> Decision:
-    decision = _choose(seen, situation, limits, now)
-    hazard = decision.why if decision.held is Reason.NOT_RESTARTABLE else restart_hazard(seen, situation, now)
+def decide(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
+    decision = _choose(seen, situation, limits)
+    hazard = decision.why if decision.held is Reason.NOT_RESTARTABLE else restart_hazard(seen, situation)
     return replace(decision, hazard=decision.hazard or hazard) if seen.faults else decision
 
 
-def _choose(seen: Assessment, situation: Situation, limits: Limits, now: float) -> Decision:
-    if attempt := situation.entry.open or situation.moves.open:
-        takes_turn = attempt.remedy is Remedy.RESTART and holds_turn(attempt, now)
+def _choose(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
+    if attempt := situation.restarts.open or situation.moves.open:
+        takes_turn = attempt.remedy is Remedy.RESTART and holds_turn(attempt, situation.now)
         return Decision(describe_attempt(attempt), takes_turn=takes_turn, remedy=attempt.remedy)
     fault = seen.fault_for(Remedy.RESTART) or seen.fault_for(Remedy.MOVE_BACK)
     if fault is None and any(each.awaits_a_trial for each in seen.faults):
-        return decide_trial(seen, situation, limits, now)
+        return decide_trial(seen, situation, limits)
     if fault is None:
         return _without_a_remedy(seen, limits) if seen.faults else NOTHING_TO_DO
     if fault.cause is Cause.GPU_ACCESS_LOST and situation.guard_under_way:
@@ -35,10 +35,10 @@ def _choose(seen: Assessment, situation: Situation, limits: Limits, now: float) 
         why = "--move-back-after is 0" if not limits.move_back_after else "This server cannot unload a model"
         return Decision(f"{why}, so staygpu leaves the model where it is.")
     if fault.remedy is Remedy.MOVE_BACK:
-        move = decide_move(seen, fault, situation, limits, now)
+        move = decide_move(seen, fault, situation, limits)
         if not _needs_a_restart(seen, fault, move, situation, limits):
             return replace(move, remedy=Remedy.MOVE_BACK)
-    return replace(decide_restart(seen, fault, situation, limits, now), remedy=Remedy.RESTART)
+    return replace(decide_restart(seen, fault, situation, limits), remedy=Remedy.RESTART)
 
 
 def _without_a_remedy(seen: Assessment, limits: Limits) -> Decision:
@@ -52,11 +52,15 @@ def _without_a_remedy(seen: Assessment, limits: Limits) -> Decision:
 
 def _needs_a_restart(seen: Assessment, fault: Fault, move: Decision, situation: Situation, limits: Limits) -> bool:
     """Only for a model that a loss left on the CPU, and that cannot be moved by --drain-timeout."""
-    if fault.cause is not Cause.GPU_ACCESS_LOST or move.held in (Reason.OBSERVE_MODE, Reason.PAUSED):
+    if (
+        fault.cause is not Cause.GPU_ACCESS_LOST
+        or fault.never_restart
+        or move.held in (Reason.OBSERVE_MODE, Reason.PAUSED)
+    ):
         return False
     if not can_move(seen, fault):
         return True
-    if why_not_restartable(seen.container):  # so moving is all that can be done, however long it takes
+    if why_not_restartable(seen.container) or move.held is Reason.UNCONFIRMED:
         return False
     if situation.draining_for < limits.drain_timeout or needs_the_label(seen.container):
         return False

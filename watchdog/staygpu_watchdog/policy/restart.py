@@ -6,19 +6,21 @@ no wait without a reason.
 
 from dataclasses import replace
 
-from staygpu_exporter.clock import has_passed
+from staygpu_exporter.backoff import pause_after
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.fault import Cause, Fault
+from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.vocabulary import State
-from staygpu_exporter.text import duration_text, listed, time_text
+from staygpu_exporter.text import duration_text, listed
 from staygpu_watchdog.attempt import Outcome
-from staygpu_watchdog.policy.decision import DRIVER_UPGRADED, Decision, Limits, Reason, Situation, Step
+from staygpu_watchdog.policy.budget import over_budget, restart_backoff
+from staygpu_watchdog.policy.decision import DRIVER_UPGRADED, Decision, Limits, Reason, Situation
 from staygpu_watchdog.policy.late_driver import already_restarted
 from staygpu_watchdog.policy.permission import forbidden, needs_the_label
 
 _FAILURES_THAT_HOLD = 2
-_FIRST_RELAPSE_HOLD = 600
+_FIRST_RELAPSE_HOLD, _LONGEST_RELAPSE_HOLD = 600, 7 * 86400
 _NOT_CURED = "Two restarts in a row did not bring the GPU back. Check the host, then run `staygpu resume`."
 _AFTER_A_CANCEL = 10
 _PREFLIGHT_RETRY, _PREFLIGHT_RETRY_NOT_CURED, _PREFLIGHT_LASTS = 20, 60, 45
@@ -27,25 +29,26 @@ _FIRST_SAMPLE_WITHIN = 3
 _PREPARE_WITHIN = 5
 
 
-def decide_restart(seen: Assessment, fault: Fault, situation: Situation, limits: Limits, now: float) -> Decision:
+def decide_restart(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision:
     return (
-        _not_allowed(seen, fault, situation, limits, now)
-        or already_restarted(seen, fault, situation, now)
-        or _tried_too_often(seen, situation, limits, now)
-        or _would_not_work(seen, situation, now)
-        or _prepared(_would_disturb(seen, fault, situation, limits, now), seen, situation, limits, now)
-        or _last_checks(seen, situation, limits, now)
-        or Decision("Restarting it.", steps=(Step.RESTART,), takes_turn=True)
+        _not_allowed(seen, fault, situation, limits)
+        or already_restarted(seen, fault, situation)
+        or _tried_too_often(seen, situation, limits)
+        or _would_not_work(seen, situation)
+        or _prepared(_would_disturb(seen, fault, situation, limits), seen, situation, limits)
+        or _last_checks(seen, situation, limits)
+        or Decision("Restarting it.", jobs=(Job.RESTART,), takes_turn=True)
     )
 
 
-def restart_hazard(seen: Assessment, situation: Situation, now: float) -> str | None:
+def restart_hazard(seen: Assessment, situation: Situation) -> str | None:
     """Why a restart would do harm or no good, whoever made it. It holds in observe mode and during a pause too."""
-    not_cured = situation.entry.failures_in_a_row(situation.pause.resumed_at) >= _FAILURES_THAT_HOLD
+    not_cured = situation.restarts.failures_in_a_row(situation.pause.resumed_at) >= _FAILURES_THAT_HOLD
+    relapsing = _relapsing(seen, situation)
     return (
         _would_not_come_back(seen, situation)
         or why_not_restartable(seen.container)
-        or (_NOT_CURED if not_cured else _relapsing(seen, situation, now))
+        or (_NOT_CURED if not_cured else relapsing.why if relapsing else None)
     )
 
 
@@ -60,54 +63,38 @@ def why_not_restartable(container: Container) -> str | None:
     return None
 
 
-def _not_allowed(seen: Assessment, fault: Fault, situation: Situation, limits: Limits, now: float) -> Decision | None:
+def _not_allowed(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
     container, pause = seen.container, situation.pause
-    if veto := needs_the_label(container) or forbidden(container, pause, limits, now):
+    if veto := needs_the_label(container) or forbidden(container, situation, limits):
         return veto
     if not (limits.trust_log or fault.proof):
         problem = seen.probe.detail if seen.probe else "it has not run"
         return Decision(f"The probe cannot confirm the loss: {problem}. See --trust-log.", Reason.UNCONFIRMED)
     if obstacle := why_not_restartable(container):
         return Decision(obstacle, Reason.NOT_RESTARTABLE)
-    for old in situation.entry.attempts:
+    for old in situation.restarts.attempts:
         if old.outcome is Outcome.REFUSED and old.run == container.run and old.began > pause.resumed_at:
-            return Decision(f"{old.detail} Mend that, then run `staygpu resume`.", Reason.NOT_RESTARTABLE)
+            return Decision(f"{old.detail} Once that is mended, run `staygpu resume`.", Reason.NOT_RESTARTABLE)
     return None
 
 
-def _tried_too_often(seen: Assessment, situation: Situation, limits: Limits, now: float) -> Decision | None:
-    entry = situation.entry
+def _tried_too_often(seen: Assessment, situation: Situation, limits: Limits) -> Decision | None:
+    entry = situation.restarts
     if entry.failures_in_a_row(situation.pause.resumed_at) >= _FAILURES_THAT_HOLD:
-        return Decision(_NOT_CURED, Reason.NOT_CURED, _preflight_every(_PREFLIGHT_RETRY_NOT_CURED, situation, now))
-    spent = entry.spent(limits.restart_window, now)
-    if len(spent) >= limits.max_restarts:
-        budget = f"Its budget of {limits.max_restarts} restarts in {duration_text(limits.restart_window)} is spent."
-        next_at = spent[-limits.max_restarts] + limits.restart_window if limits.max_restarts else None
-        budget += f" The next restart may come at {time_text(next_at)}." if next_at else ""
-        return Decision(budget, Reason.BUDGET, until=next_at)
-    if relapsing := _relapsing(seen, situation, now):
-        return Decision(relapsing, Reason.NOT_CURED)
-    due = (
-        min(spent[-1] + limits.restart_backoff * 2 ** (len(spent) - 1), spent[-1] + limits.restart_window)
-        if spent
-        else 0
+        return Decision(_NOT_CURED, Reason.NOT_CURED, _preflight_every(_PREFLIGHT_RETRY_NOT_CURED, situation))
+    cancelled_at = entry.attempts[-1].began if entry.attempts and not entry.attempts[-1].costs_budget else 0
+    return (
+        over_budget(entry.made, limits.max_restarts, limits.restart_window, "restarts", situation)
+        or _relapsing(seen, situation)
+        or restart_backoff(entry.made, limits, situation, cancelled_at + _AFTER_A_CANCEL)
     )
-    if entry.attempts and not entry.attempts[-1].costs_budget:
-        due = max(due, entry.attempts[-1].began + _AFTER_A_CANCEL)
-    if now < due:
-        return Decision(
-            f"staygpu tried a restart only a moment ago. The next may come at {time_text(due)}.",
-            Reason.BACKOFF,
-            until=due,
-        )
-    return None
 
 
-def _relapsing(seen: Assessment, situation: Situation, now: float) -> str | None:
-    relapses = situation.entry.relapses_in_a_row(situation.pause.resumed_at)
+def _relapsing(seen: Assessment, situation: Situation) -> Decision | None:
+    relapses = situation.restarts.relapses_in_a_row(situation.pause.resumed_at)
     if len(relapses) < 2:
         return None
-    due = relapses[0] + _FIRST_RELAPSE_HOLD * 2 ** min(len(relapses) - 2, 10)
+    due = relapses[0] + pause_after(len(relapses) - 1, _FIRST_RELAPSE_HOLD, _LONGEST_RELAPSE_HOLD)
     if seen.container.platform.name == "kubernetes":
         trigger = "The usual trigger is the kubelet's static CPU manager."
     elif seen.was_updated:
@@ -115,16 +102,17 @@ def _relapsing(seen: Assessment, situation: Situation, now: float) -> str | None
     else:
         trigger = "Look for a job that runs `systemctl daemon-reload` or `docker update` again and again."
     why = f"It lost the GPU again soon after each of its last {len(relapses)} restarts. {trigger}"
-    return f"{why} The next restart may come at {time_text(due)}." if now < due else None
+    why += f" The next restart may come at {situation.time_text(due)}."
+    return Decision(why, Reason.NOT_CURED) if situation.now < due else None
 
 
-def _would_not_work(seen: Assessment, situation: Situation, now: float) -> Decision | None:
+def _would_not_work(seen: Assessment, situation: Situation) -> Decision | None:
     if situation.journal_problem:
         return Decision(
             f"No restart is made that cannot be written down: {situation.journal_problem}.", Reason.JOURNAL_FAILED
         )
     if why := _would_not_come_back(seen, situation):
-        return Decision(why, Reason.PREFLIGHT_FAILED, _preflight_every(_PREFLIGHT_RETRY, situation, now))
+        return Decision(why, Reason.PREFLIGHT_FAILED, _preflight_every(_PREFLIGHT_RETRY, situation))
     return None
 
 
@@ -139,12 +127,12 @@ def _would_not_come_back(seen: Assessment, situation: Situation) -> str | None:
     return f"A restart would leave it stopped or without the GPU: {problems[0]}." if problems else None
 
 
-def _would_disturb(seen: Assessment, fault: Fault, situation: Situation, limits: Limits, now: float) -> Decision | None:
+def _would_disturb(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
     is_slow = seen.state is State.FALLBACK or fault.cause is Cause.STARTED_BEFORE_DRIVER
     activity, fallback = seen.activity, is_slow and seen.container.engine.api is not None
     if not fallback and activity.permanent:
         return Decision("Its model keeps the GPU and is never loaded again, so it is left alone.", Reason.BUSY)
-    if not fallback and activity.holds_model and now - activity.last_request_at < limits.at_risk_quiet:
+    if not fallback and activity.holds_model and situation.now - activity.last_request_at < limits.at_risk_quiet:
         quiet = duration_text(limits.at_risk_quiet)
         return Decision(
             f"A loaded model still works on the GPU. Waiting until it is unloaded, or has had no request for {quiet}.",
@@ -155,46 +143,40 @@ def _would_disturb(seen: Assessment, fault: Fault, situation: Situation, limits:
         return Decision(f"Containers restart one at a time, and it is {situation.turn_of}'s turn.", Reason.QUEUED)
     if activity.quiet or (fallback and situation.draining_for >= limits.drain_timeout):
         return None
-    until = now + limits.drain_timeout - situation.draining_for if fallback else None
+    until = situation.now + limits.drain_timeout - situation.draining_for if fallback else None
     if not activity.busy and situation.draining_for < _FIRST_SAMPLE_WITHIN:
-        return Decision("Checking that it is quiet.", steps=(Step.SAMPLE,), until=until)
+        return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,), until=until)
     patience = f" for up to {duration_text(limits.drain_timeout)}" if fallback else ""
     return Decision(
         f"Waiting{patience} until the container is quiet: {activity.busy or 'it may be working'}.",
         Reason.BUSY,
-        (Step.SAMPLE,),
+        (Job.SAMPLE,),
         until=until,
     )
 
 
-def _prepared(
-    wait: Decision | None, seen: Assessment, situation: Situation, limits: Limits, now: float
-) -> Decision | None:
+def _prepared(wait: Decision | None, seen: Assessment, situation: Situation, limits: Limits) -> Decision | None:
     """Near the end of a wait the last checks are made ahead, so that the first pause in the traffic is long enough."""
     if wait is None or wait.until is None or situation.turn_of:
         return wait
-    if Step.SAMPLE not in wait.steps and wait.until - now > _PREPARE_WITHIN:
+    if Job.SAMPLE not in wait.jobs and wait.until - situation.now > _PREPARE_WITHIN:
         return wait
-    checks = _last_checks(seen, situation, limits, now)
-    return replace(wait, steps=tuple({*wait.steps, *(checks.steps if checks else ()), Step.SAMPLE}))
+    checks = _last_checks(seen, situation, limits)
+    return replace(wait, jobs=tuple({*wait.jobs, *(checks.jobs if checks else ()), Job.SAMPLE}))
 
 
-def _last_checks(seen: Assessment, situation: Situation, limits: Limits, now: float) -> Decision | None:
+def _last_checks(seen: Assessment, situation: Situation, limits: Limits) -> Decision | None:
     preflight, probe, activity = situation.preflight, seen.probe, seen.activity
-    if preflight is None or has_passed(_PREFLIGHT_LASTS, preflight.at, now):
-        return Decision("Checking that a restart can work.", steps=(Step.SAMPLE, Step.PREFLIGHT), takes_turn=True)
-    if not limits.trust_log and (probe is None or probe.at < preflight.at or has_passed(_PROBE_LASTS, probe.at, now)):
-        return Decision("Checking once more that the GPU is lost.", steps=(Step.SAMPLE, Step.PROBE), takes_turn=True)
+    if preflight is None or situation.now - preflight.at >= _PREFLIGHT_LASTS:
+        return Decision("Checking that a restart can work.", jobs=(Job.SAMPLE, Job.PREFLIGHT), takes_turn=True)
+    if not limits.trust_log and (probe is None or probe.at < preflight.at or situation.now - probe.at >= _PROBE_LASTS):
+        return Decision("Checking once more that the GPU is lost.", jobs=(Job.SAMPLE, Job.PROBE), takes_turn=True)
     # Measure idleness last and act at once, since a request that arrives between the two is cut.
     if activity.quiet and (activity.is_stale or activity.measured_at < max(preflight.at, probe.at if probe else 0)):
-        return Decision("Checking that it is still quiet.", steps=(Step.SAMPLE,), takes_turn=True)
+        return Decision("Checking that it is still quiet.", jobs=(Job.SAMPLE,), takes_turn=True)
     return None
 
 
-def _preflight_every(seconds: float, situation: Situation, now: float) -> tuple[Step, ...]:
+def _preflight_every(seconds: float, situation: Situation) -> tuple[Job, ...]:
     preflight = situation.preflight
-    return (
-        (Step.PREFLIGHT,)
-        if preflight is None or preflight.is_due_again(seconds, situation.pause.resumed_at, now)
-        else ()
-    )
+    return (Job.PREFLIGHT,) if preflight is None or preflight.is_due_again(seconds, situation) else ()

@@ -24,10 +24,10 @@ class Attempts:
         self.changes: list[Change] = []  # for the watchdog to take
 
     def entry(self, name: str) -> JournalEntry:
-        return self._journal.entry(name, self._remedy)
+        return self._journal.contents.entry(name, self._remedy)
 
     def open(self) -> dict[str, Attempt]:
-        entries = self._journal.entries if self._remedy is Remedy.RESTART else self._journal.moves
+        entries = self._journal.contents.entries(self._remedy)
         return {name: entry.open for name, entry in entries.items() if entry.open}
 
     def waiting(self) -> dict[str, Attempt]:
@@ -58,7 +58,6 @@ class Attempts:
         """Runs `work` as a background job, and records what `after` makes of its result."""
 
         def record(result: _Result | SourceError) -> None:
-            # Read again, since its times move if the clock is set meanwhile.
             if attempt := self.entry(name).open:
                 self.record(name, after(attempt, result, self._clock.now()))
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from staygpu_exporter.clock import Clock, has_passed
+from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.container import Connect
 from staygpu_exporter.model.engine import Api, Call
@@ -98,11 +98,7 @@ class Moves:
 
     def _reload(self, attempt: Attempt, seen: Assessment, now: float) -> None:
         container = seen.container
-        if (
-            container.engine.api
-            and seen.complete
-            and has_passed(_RETRY_PAUSE, self._reloaded_at.get(container.name), now)
-        ):
+        if container.engine.api and seen.complete and now - self._reloaded_at.get(container.name, 0) >= _RETRY_PAUSE:
             self._reloaded_at[container.name] = now
             work = partial(
                 reload, container.engine.api, self._connect(container), still_to_load(attempt.models, seen.models)
@@ -141,7 +137,11 @@ def _reloaded(attempt: Attempt, results: dict[str, SourceError | None] | SourceE
 def _verified(attempt: Attempt, seen: Assessment, now: float) -> Attempt:
     names = [model.name for model in attempt.models]
     models = [model for model in seen.models if model.name in names]
-    is_known = seen.models_at > attempt.phase_at and all(model.placement is not Placement.UNKNOWN for model in models)
+    is_known = (
+        seen.models_at > attempt.phase_at
+        and not seen.is_settling
+        and all(model.placement is not Placement.UNKNOWN for model in models)
+    )
     # After a loss, a model that is larger than the card is as far back as it can be.
     wanted = ON_GPU if attempt.cause is Cause.GPU_ACCESS_LOST else (Placement.GPU,)
     missed = [model.name for model in models if model.placement not in wanted]
@@ -152,9 +152,7 @@ def _verified(attempt: Attempt, seen: Assessment, now: float) -> Attempt:
                 Outcome.SUCCESS, f"Unloaded {listed(names)} from the CPU. Its next load gets the GPU.", now
             )
         return attempt.end(Outcome.SUCCESS, f"Moved {listed(names)} back to the GPU, with no restart.", now)
-    # The lines of a new load can arrive after the API's answer, and much later if the log's connection broke.
-    log_lags = any(model.vram and model.claimed_gpu_ratio == 1 for model in _not_yet_unloaded(attempt, seen))
-    if now - attempt.phase_at < (_VERIFY_WITHIN if log_lags or not is_known else 3):
+    if now - attempt.phase_at < (3 if is_known else _VERIFY_WITHIN):
         return attempt
     if not is_known:
         why = "staygpu cannot tell where it runs now"

@@ -1,14 +1,18 @@
 """The incidents, what was done about each, and when staygpu was watching. It is a sink of the loop's changes."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from staygpu_exporter.clock import has_passed
+from staygpu_exporter.clock import BOOTED_AT, Boot, Clock
 from staygpu_exporter.model.change import Change, Incident, IncidentChange
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.numbers import Seconds
-from staygpu_exporter.storage import ExpendableFile, StoredFile
+from staygpu_exporter.storage import StateFile, StoredFile
 from staygpu_exporter.text import plain
 from staygpu_watchdog.attempt import AttemptChange, Outcome
 from staygpu_watchdog.guarding import GuardChange
@@ -16,7 +20,7 @@ from staygpu_watchdog.guarding import GuardChange
 MOST_INCIDENTS = 200
 _MOST_SPANS = 100
 _UNBROKEN = 60  # a shorter absence does not show
-_SAVE_WHILE_OPEN, _SAVE_WHILE_CALM = 30, 600
+_SAVE_A_COUNT, _SAVE_WHILE_OPEN, _SAVE_WHILE_CALM = 1, 30, 600  # within so many seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +37,7 @@ class HistoryEntry:
 class HistoryFile:
     entries: tuple[HistoryEntry, ...] = ()  # oldest first
     watched: tuple[tuple[Seconds, Seconds], ...] = ()  # the spans in which a sidecar could see the containers
+    clock: Boot | None = None  # since format 2
 
     @property
     def open(self) -> list[Incident]:
@@ -43,20 +48,33 @@ class HistoryFile:
         return self.watched[-1][1] if self.watched else 0
 
 
+def _upgrade(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had one slow span, from `slow_since` to the incident's end."""
+    with suppress(LookupError, TypeError, AttributeError):  # damage, which the conversion then names
+        for incident in (entry["incident"] for entry in old["entries"]):
+            if since := incident.get("slow_since"):
+                incident["slow"] = [[since, incident.get("ended") or max([since, *chain(*old["watched"])])]]
+    return old
+
+
 def history_in(directory: Path) -> StoredFile[HistoryFile]:
-    return StoredFile(directory / "history.json", HistoryFile, format=1)
+    return StoredFile(directory / "history.json", HistoryFile, format=2, upgrade=_upgrade)
 
 
 class History:
-    def __init__(self, directory: Path) -> None:
-        self.file = ExpendableFile(history_in(directory))
-        self.contents = self.file.read() or HistoryFile()
-        self._saved_at: float | None = None
+    def __init__(self, directory: Path, clock: Clock) -> None:
+        self.file, self._clock = StateFile(history_in(directory)), clock
+        stored = self.file.read() or HistoryFile()
+        if not (stored.clock and stored.clock.boot == clock.boot().boot):  # loop time starts anew with each boot
+            skew = max(clock.skew(), stored.watched_until - clock.now())
+            entries = tuple(replace(entry, incident=replace(entry.incident, skew=skew)) for entry in stored.entries)
+            stored = HistoryFile(entries, stored.watched, Boot(clock.boot().boot, BOOTED_AT + skew))
+        self.contents, self._saved_at, self._save_within = stored, 0.0, math.inf
 
     def note(self, change: Change) -> None:
         match change:
             case IncidentChange(incident=incident):
-                self._note_incident(incident)
+                self._note_incident(incident, is_new=change.is_new)
             case GuardChange() if old := self._latest(change.run, Cause.GPU_ACCESS_LOST):
                 outcome = Outcome.SUCCESS if change.worked else Outcome.FAILURE
                 self._put(old, replace(old, remedy=Remedy.GUARD, outcome=outcome, detail=change.text))
@@ -71,37 +89,38 @@ class History:
                 )
                 self._put(old, new)
 
-    def keep_up(self, now: float, *, watching: bool) -> None:
+    def keep_up(self, *, watching: bool) -> None:
         """Call it after each step's changes."""
         if watching:
-            spans, goes_on = self.contents.watched, not has_passed(_UNBROKEN, self.contents.watched_until, now)
-            spans = (*spans[:-1], (spans[-1][0], now)) if goes_on else (*spans, (now, now))
-            self.contents = HistoryFile(self.contents.entries, spans[-_MOST_SPANS:])
-        is_pressing = self.file.problem or self.contents.open
-        if has_passed(_SAVE_WHILE_OPEN if is_pressing else _SAVE_WHILE_CALM, self._saved_at, now):
-            self._saved_at = now
+            spans, wall = self.contents.watched, self._clock.wall()
+            goes_on = 0 <= wall - self.contents.watched_until < _UNBROKEN
+            spans = (*spans[:-1], (spans[-1][0], wall)) if goes_on else (*spans, (wall, wall))
+            self.contents = HistoryFile(self.contents.entries, spans[-_MOST_SPANS:], self._clock.boot())
+        routine = _SAVE_WHILE_OPEN if self.file.problem or self.contents.open else _SAVE_WHILE_CALM
+        if self._clock.now() - self._saved_at >= min(routine, self._save_within):
             self.save()
 
     def save(self) -> None:
+        self._saved_at, self._save_within = self._clock.now(), math.inf
         self.file.write(self.contents)
 
-    def _note_incident(self, incident: Incident) -> None:
+    def _note_incident(self, incident: Incident, *, is_new: bool) -> None:
         old = self._latest(incident.run, incident.cause)
-        if old is None or old.incident.ended:
+        if old is None or is_new:
             self._put(None, HistoryEntry(incident=incident))
-        else:
-            # The count of requests changes too often to be written each time.
-            is_minor = replace(old.incident, requests_on_cpu=incident.requests_on_cpu) == incident
-            self._put(old, replace(old, incident=incident), save=not is_minor)
+        elif (was := old.incident).began == incident.began:
+            # Slow time and the count of requests change too often to be written each time.
+            is_minor = replace(was, slow=incident.slow, requests_on_cpu=incident.requests_on_cpu) == incident
+            within = _SAVE_WHILE_OPEN if was.requests_on_cpu == incident.requests_on_cpu else _SAVE_A_COUNT
+            self._put(old, replace(old, incident=incident), save_within=within if is_minor else 0)
 
     def _latest(self, run: RunId, cause: Cause) -> HistoryEntry | None:
         entries = reversed(self.contents.entries)
         return next((each for each in entries if (each.incident.run, each.incident.cause) == (run, cause)), None)
 
-    def _put(self, old: HistoryEntry | None, new: HistoryEntry, *, save: bool = True) -> None:
+    def _put(self, old: HistoryEntry | None, new: HistoryEntry, *, save_within: float = 0) -> None:
         entries = [new if entry is old else entry for entry in self.contents.entries] + ([] if old else [new])
         while len(entries) > MOST_INCIDENTS:
             entries.remove(next((entry for entry in entries if entry.incident.ended), entries[0]))
         self.contents = replace(self.contents, entries=tuple(entries))
-        if save:
-            self._saved_at = None
+        self._save_within = min(self._save_within, save_within)

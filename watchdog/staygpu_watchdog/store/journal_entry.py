@@ -31,9 +31,10 @@ class JournalEntry:
     def last_restart_at(self) -> float | None:
         return max((attempt.began for attempt in self.attempts if attempt.restarted), default=None)
 
-    def spent(self, window: float, now: float) -> list[float]:
+    @property
+    def made(self) -> list[float]:
         """When each attempt that counts against the budget began."""
-        return [old.began for old in self.attempts if old.costs_budget and now - old.began < window]
+        return [old.began for old in self.attempts if old.costs_budget]
 
     def failures_in_a_row(self, resumed_at: float = 0.0) -> int:
         count = 0
@@ -76,7 +77,7 @@ class JournalEntry:
         )
 
     def shifted(self, seconds: float) -> "JournalEntry":
-        """The same history on a clock that was moved."""
+        """The same history on another clock."""
         attempts = tuple(
             replace(
                 old,

@@ -32,17 +32,17 @@ def _file_in(directory: Path) -> StoredFile[_PauseFile]:
 
 
 def read_pause(directory: Path, clock: Clock) -> Pause:
-    """Its times move if the clock is set. A file that cannot be read may be a pause, so it counts as one."""
+    """A file that cannot be read may be a pause, so it counts as one."""
     file = _file_in(directory)
     try:
         if (stored := file.read()) is None:
             return Pause()
     except (DamagedError, NewerFormatError, OSError):
         return Pause(math.inf, problem=f"{file.path} cannot be read, so restarts are paused")
-    jump = round(clock.boot().jump_since(stored.clock)) if stored.clock else 0
-    until = math.inf if stored.until is None else stored.until and stored.until + jump
-    resumed_at = stored.resumed_at and stored.resumed_at + jump
-    # Across a reboot the jump is unknown. A resume dated in the future is ignored, as it would turn not_cured off.
+    skew = clock.skew(stored.clock)
+    until = math.inf if stored.until is None else stored.until and stored.until - skew
+    resumed_at = stored.resumed_at and stored.resumed_at - skew
+    # A reboot with a clock that is behind can leave a resume in the future, where it would turn not_cured off.
     return Pause(until, resumed_at if resumed_at < clock.now() + 5 else 0)
 
 
@@ -51,4 +51,6 @@ def write_pause(directory: Path, pause: Pause, clock: Clock) -> None:
     file = _file_in(directory)
     with suppress(DamagedError, OSError):
         file.read()
-    file.write(_PauseFile(None if pause.until == math.inf else pause.until, pause.resumed_at, clock.boot()))
+    skew = clock.skew()
+    until = None if pause.until == math.inf else pause.until and pause.until + skew
+    file.write(_PauseFile(until, pause.resumed_at and pause.resumed_at + skew, clock.boot()))

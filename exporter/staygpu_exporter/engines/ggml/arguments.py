@@ -1,11 +1,13 @@
 """What a runner's command line says, whether it comes from a log or from the process table."""
 
 import re
+from dataclasses import replace
 
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.text import integer_in, plain
 
 _RUNNER = re.compile(r"^\S*(?:ollama|llama[-_]server)")
+_TENSORS_IN_RAM = re.compile(r" (?:--(?:n-)?cpu-moe|-n?cmoe|--override-tensor|-ot)\b")
 _DIGEST = re.compile(r"sha256[-:/\\]+([0-9a-f]{12})")
 
 
@@ -40,4 +42,6 @@ def read_runner(command: str) -> RunnerArguments | None:
     """None unless the command runs a model. Servers also start runners to search for GPUs."""
     arguments = read_arguments(command)
     downloads_one = "llama-server" in command and "--models-" not in command and " -hf " in f"{command} "
-    return arguments if _RUNNER.match(command) and (arguments.model or downloads_one) else None
+    if not (_RUNNER.match(command) and (arguments.model or downloads_one)):
+        return None
+    return replace(arguments, keeps_tensors_in_ram=bool(_TENSORS_IN_RAM.search(command)))

@@ -27,6 +27,7 @@ ENGINE = Engine(
     rules=(*discovery.RULES, *loading.RULES),
     runs_llama_cpp=True,
     searches_at_start=True,
+    picks_layers=True,
     logs_requests=True,
     api=API,
     discovery_script=_DISCOVERY_SCRIPT,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from staygpu_exporter.engines.ggml.arguments import model_key
+from staygpu_exporter.engines.gin import OWN_REQUEST
 from staygpu_exporter.model.engine import Api, Call, Reload, Request, Served
 from staygpu_exporter.model.errors import NotFoundError
 from staygpu_exporter.text import integer_in, stamp_seconds, version_in
@@ -20,13 +21,15 @@ def _loaded_models(call: Call, notes: dict[str, Any]) -> list[Served]:
     served, shown = [], {}
     for model in call("/api/ps")["models"] or []:
         identity = (model["name"], model.get("digest"))
-        key, longest = shown[identity] = notes.get("shown", {}).get(identity) or _show(call, model["name"])
+        key, longest, embeds_only = shown[identity] = notes.get("shown", {}).get(identity) or _show(call, model["name"])
         expires_at = stamp_seconds(model.get("expires_at") or "")
         automatic = _AUTOMATIC_CONTEXTS if notes["version"] >= _LLAMA_SERVER_ERA else ()
         served.append(
             Served(
                 name=model["name"],
                 key=key,
+                need=integer_in(str(model.get("size"))),
+                embeds_only=embeds_only,
                 claimed_gpu_ratio=min(model.get("size_vram", 0) / model["size"], 1.0) if model.get("size") else None,
                 context=integer_in(str(model.get("context_length"))),
                 automatic_contexts=tuple(min(context, longest or context) for context in automatic),
@@ -38,15 +41,15 @@ def _loaded_models(call: Call, notes: dict[str, Any]) -> list[Served]:
     return served
 
 
-def _show(call: Call, name: str) -> tuple[str, int | None]:
-    """The model's blob, by which the log names it, and the longest context that it was trained for."""
+def _show(call: Call, name: str) -> tuple[str, int | None, bool]:
+    """Its blob, by which the log names it, the longest context that it was trained for, and whether it only embeds."""
     try:
         shown = call("/api/show", {"model": name})
     except NotFoundError:  # removed while it was loaded
-        return model_key(name), None
+        return model_key(name), None, False
     source, info = re.search(r"^FROM (.*sha256.*)", shown["modelfile"], re.MULTILINE), shown.get("model_info") or {}
     longest = integer_in(str(info.get(f"{info.get('general.architecture')}.context_length")))
-    return model_key(source[1] if source else name), longest
+    return model_key(source[1] if source else name), longest, shown.get("capabilities") == ["embedding"]
 
 
 def _load_requests(model: Reload) -> list[Request]:
@@ -56,7 +59,7 @@ def _load_requests(model: Reload) -> list[Request]:
     if model.pinned:
         body["keep_alive"] = -1
     # An embedding model refuses the first, and the oldest servers lack the second.
-    return [("/api/generate", body), ("/api/embed", body), ("/api/embeddings", body)]
+    return [(f"/api/{route}{OWN_REQUEST}", body) for route in ("generate", "embed", "embeddings")]
 
 
 def _port(_command: str, environment: Mapping[str, str]) -> int:
@@ -68,6 +71,6 @@ API = Api(
     port=_port,
     loaded_models=_loaded_models,
     load_requests=_load_requests,
-    unload_request=lambda name: ("/api/generate", {"model": name, "keep_alive": 0}),
+    unload_request=lambda name: (f"/api/generate{OWN_REQUEST}", {"model": name, "keep_alive": 0}),
     unload_waits=True,
 )

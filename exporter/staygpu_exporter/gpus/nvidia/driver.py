@@ -1,16 +1,17 @@
-"""Joins NVML's processes with the process table: who holds the VRAM, and how much each runner has."""
+"""Reads NVML and the process table."""
 
 import threading
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 
+from staygpu_exporter.gpus.nvidia.join import join
 from staygpu_exporter.gpus.nvidia.nvml import Nvml, library_was_replaced
-from staygpu_exporter.host.processes import ProcessTable, command_line, usage_of
+from staygpu_exporter.host.processes import ProcessTable, command_line, start_of, usage_of
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import HostReading, Runner, Usage
+
+_MOST_RUNNERS = 64
 
 
 class NvidiaDriver:
@@ -20,29 +21,15 @@ class NvidiaDriver:
         self._table_lock = threading.Lock()
 
     def read(self, containers: Sequence[Container]) -> HostReading:
-        reading = self._nvml.read()
-        owners = self._owners()
-        holders: Counter[tuple[str, str]] = Counter()
-        vram: Counter[int] = Counter()
-        # A runner that NVML omits holds no VRAM, but only if NVML's list is complete and uses our PID namespace.
-        list_is_whole = bool(reading.processes)
-        for gpu, processes in reading.processes.items():
-            list_is_whole &= processes is not None
-            for pid, size in (processes or {}).items():
-                if pid in owners and size is not None:
-                    holders[owners[pid], gpu] += size
-                    vram[pid] += size
-                else:
-                    list_is_whole = False
-
-        runners: dict[str, tuple[Runner, ...]] = {}
+        reading, owners = self._nvml.read(), self._owners()
+        runners: dict[str, list[Runner]] = {}
         engines = {container.id: container.engine for container in containers}
         for pid, owner in owners.items():
             if owner in engines:
-                runners.setdefault(owner, ())
-                if arguments := engines[owner].runner(command_line(pid)):
-                    runners[owner] += (Runner(pid, arguments, vram[pid] if list_is_whole or vram[pid] else None),)
-        return replace(reading.host, holders=holders, runners=runners)
+                found = runners.setdefault(owner, [])
+                if (arguments := engines[owner].runner(command_line(pid))) and (started_at := start_of(pid)):
+                    found += [Runner(pid, started_at, arguments)] * (len(found) < _MOST_RUNNERS)
+        return join(reading, owners, runners)
 
     def read_anew(self) -> HostReading:
         if library_was_replaced():

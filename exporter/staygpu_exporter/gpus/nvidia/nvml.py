@@ -13,12 +13,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import Gpu, HostReading
 
 _FIRST_DEADLINE = 15.0  # without persistence mode, the driver sets each card up first
 _DEADLINE = 4.0
-_LONGEST_PAUSE = 15.0
 _LIBRARY_NOT_FOUND = 12
 _ERRORS = {
     9: ("the NVIDIA driver is not loaded on the host", Cause.DRIVER_FAULT),
@@ -62,11 +62,11 @@ class Nvml:
         self._child: subprocess.Popen[bytes] | None = None
         self._abandoned: subprocess.Popen[bytes] | None = None
         self._failure = NvmlReading(HostReading())
-        self._pause, self._retry_at = 0.0, 0.0
+        self._retry = Backoff(first=1, longest=15)
 
     def read(self) -> NvmlReading:
         stuck = self._abandoned is not None and self._abandoned.poll() is None
-        if not self._child and (stuck or time.monotonic() < self._retry_at):
+        if not self._child and (stuck or time.monotonic() < self._retry.due):
             return self._failure
         try:
             answer = self._ask()
@@ -79,7 +79,8 @@ class Nvml:
         host = HostReading(gpus=gpus, xids=tuple((uuid, xid) for uuid, xid in answer["xids"]), own_access_lost=own_loss)
         problem, fault = _ERRORS.get(error, (f"NVML gave error {error}" if error else "NVML lists no GPU", None))
         if gpus:
-            self._pause, host = 0, replace(host, broken_card=problem if fault else None)
+            self._retry.reset()
+            host = replace(host, broken_card=problem if fault else None)
             held = answer["processes"].items()
             return NvmlReading(host, {gpu: by and {int(pid): size for pid, size in by.items()} for gpu, by in held})
         host = replace(host, problem=_OWN_LOSS if own_loss else problem, driver_fault=None if own_loss else fault)
@@ -99,8 +100,8 @@ class Nvml:
 
     def _fail(self, host: HostReading) -> NvmlReading:
         self.close()
-        self._pause = min(self._pause * 2 or 1, _LONGEST_PAUSE)
-        self._failure, self._retry_at = NvmlReading(replace(host, xids=())), time.monotonic() + self._pause
+        self._retry.fail(time.monotonic())
+        self._failure = NvmlReading(replace(host, xids=()))
         return NvmlReading(host)
 
     def close(self) -> None:

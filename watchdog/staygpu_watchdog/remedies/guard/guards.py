@@ -1,7 +1,7 @@
 """Keeps each exposed container guarded.
 
 Theory of operation. A scope lasts for one run, so each run is guarded once, and again after a probe has been denied.
-A call to systemd counts only when a later probe opens the GPU, or cannot tell. If that probe is denied, the guard
+A call to systemd counts only when a later probe opens the GPU or, if none was denied, cannot tell. Otherwise the guard
 gives the run up and the restart follows. Nothing is written to disk: after a restart of the sidecar, systemd's own
 list shows what is guarded.
 """
@@ -9,10 +9,12 @@ list shows what is guarded.
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from staygpu_exporter.assess.exposure import is_exposed
+from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.explain.exposure import exposure_of
@@ -26,9 +28,8 @@ from staygpu_watchdog.guarding import GuardChange, Guarding
 from staygpu_watchdog.policy.decision import Decision
 from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError
 
-_FRESH = 10  # a run this young has loaded nothing, so it is guarded without waiting for a probe
 _PROBE_WITHIN = 30
-_FIRST_RETRY, _LONGEST_RETRY, _PATIENCE = 2, 300, 10
+_PATIENCE = 10
 _OWN_NVML_WITHIN = 20
 
 
@@ -45,16 +46,14 @@ def why_no_guard(container: Container, *, enabled: bool) -> str | None:
 
 @dataclass(kw_only=True)
 class _Run:
-    first_seen: float  # this and retry_at are on the monotonic clock
+    first_seen: float
     listed: bool | None = None  # None until systemd has been asked
     applied_at: float | None = None  # while a probe has yet to verify it
     denied_after: bool = False  # the guard did not help, and is not tried again until a probe opens the GPU
     problem: str | None = None
-    retry_at: float = 0.0
-    retry_pause: float = _FIRST_RETRY
+    retry: Backoff = field(default_factory=lambda: Backoff(first=2, longest=300))
     was_lost: bool = False
     patient_until: float = math.inf  # after an error that may pass, a restart waits this long for the retries
-    may_yet_work: bool = True
 
 
 class Guards:
@@ -70,11 +69,13 @@ class Guards:
         listing, self.probes, standing = snapshot.listing, set(), {}
         if not listing or listing.problem:
             return {}
-        subjects = [(seen.container, seen.probe) for seen in snapshot.assessments if seen.container.running]
+        subjects = [
+            (seen.container, seen.failed_probe or seen.probe) for seen in snapshot.assessments if seen.container.running
+        ]
         if listing.own:
             subjects.append((listing.own, self._own_probe(listing.own, snapshot)))
         for container, probe in subjects:
-            if exposure_of(container, probe).is_exposed:
+            if is_exposed(container, probe):
                 standing[container.run] = self._tend(container, probe, forbidden(container), snapshot.at)
         known = {container.run for container in (*listing.watched, listing.own) if container}
         self._runs = {run: state for run, state in self._runs.items() if run in known}
@@ -84,22 +85,21 @@ class Guards:
     def _own_probe(self, own: Container, snapshot: Snapshot) -> Probe:
         """The NVML child opens the sidecar's own node. After a failure it waits before it looks again."""
         lost, state = bool(snapshot.host and snapshot.host.own_access_lost), self._runs.get(own.run)
-        stale = lost and state and state.applied_at and 0 <= snapshot.at - state.applied_at < _OWN_NVML_WITHIN
+        stale = lost and state and state.applied_at and snapshot.at - state.applied_at < _OWN_NVML_WITHIN
         return Probe(Access.DENIED if lost else Access.OPEN, at=0 if stale else snapshot.at)
 
     def _tend(self, container: Container, probe: Probe | None, veto: Decision | None, now: float) -> Guarding:
         if problem := why_no_guard(container, enabled=self._guard is not None):
             return Guarding(problem=problem)
-        uptime = self._clock.monotonic()
-        state = self._runs.setdefault(container.run, _Run(first_seen=uptime))
-        state.may_yet_work = uptime < state.patient_until
+        state = self._runs.setdefault(container.run, _Run(first_seen=now))
+        trying = Guarding(under_way=not veto and now < state.patient_until, problem=state.problem)
         if self._jobs.is_running(("guard", container.run)):
-            return Guarding(under_way=not veto and state.may_yet_work, problem=state.problem)
+            return trying
+        lost = probe is not None and probe.access is Access.DENIED
         if state.applied_at is not None and not self._verify(container, state, probe, now):
             self.probes.add(container.name)
-            return Guarding(holds=not state.was_lost, under_way=True)
+            return Guarding(holds=not (state.was_lost or lost), under_way=True)
 
-        lost = probe is not None and probe.access is Access.DENIED
         state.denied_after &= lost
         if state.denied_after:
             return Guarding(problem="systemd lists its devices, and they still do not open")
@@ -107,19 +107,14 @@ class Guards:
             return Guarding(holds=True)
         if veto and state.listed is not None:
             return Guarding(problem=veto.why.rstrip("."))
-        # Probe an older run first. Without proof of a loss, a model that fell to the CPU would not be moved back.
-        if (
-            probe is None
-            and container.wants_gpu
-            and now - container.started_at > _FRESH
-            and uptime - state.first_seen < _PROBE_WITHIN
-        ):
+        # Probe first, since the guard would wipe out the proof of a loss.
+        if probe is None and container.wants_gpu and now - state.first_seen < _PROBE_WITHIN:
             self.probes.add(container.name)
             return Guarding(under_way=not veto)
-        if uptime >= state.retry_at or (lost and not state.was_lost and state.retry_at < math.inf):
+        if now >= state.retry.due or (lost and not state.was_lost and state.retry.due < math.inf):
             state.was_lost = lost
             self._start(container, state, apply=not veto)
-        return Guarding(under_way=not veto and state.may_yet_work, problem=state.problem)
+        return trying
 
     def _start(self, container: Container, state: _Run, *, apply: bool) -> None:
         def answered(listed: bool | SourceError) -> None:
@@ -128,7 +123,8 @@ class Guards:
             if isinstance(listed, SourceError):
                 self._failed(container, state, listed, counts=apply)
             else:
-                state.listed, state.problem, state.retry_pause = listed, None, _FIRST_RETRY
+                state.listed, state.problem = listed, None
+                state.retry.reset()
                 state.applied_at, state.patient_until = self._clock.now() if apply else None, math.inf
 
         assert self._guard
@@ -137,8 +133,8 @@ class Guards:
     def _verify(self, container: Container, state: _Run, probe: Probe | None, now: float) -> bool:
         """False while the probe is still to come."""
         assert state.applied_at is not None
-        is_later = probe is not None and state.applied_at <= probe.at <= now
-        if not is_later and container.wants_gpu and 0 <= now - state.applied_at < 2 * _PROBE_WITHIN:
+        is_later = probe is not None and state.applied_at <= probe.at
+        if not is_later and container.wants_gpu and now - state.applied_at < 2 * _PROBE_WITHIN:
             return False
         state.applied_at = None
         state.denied_after = probe is not None and probe.access is Access.DENIED
@@ -152,10 +148,9 @@ class Guards:
 
     def _failed(self, container: Container, state: _Run, error: SourceError, *, counts: bool) -> None:
         lasting = isinstance(error, CannotGuardError)
-        state.retry_at = math.inf if lasting else self._clock.monotonic() + state.retry_pause
-        state.retry_pause = min(state.retry_pause * 2, _LONGEST_RETRY)
+        state.retry.fail(math.inf if lasting else self._clock.now())
         if not state.problem:
-            state.patient_until = self._clock.monotonic() + (_PATIENCE if isinstance(error, BusError) else 0)
+            state.patient_until = self._clock.now() + (_PATIENCE if isinstance(error, BusError) else 0)
         if counts and not state.problem:
             fix = None if state.was_lost else exposure_of(container, None).permanent_fix
             sentence = Guarding(problem=str(error)).sentence

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
-from staygpu_exporter.clock import Clock, has_passed
+from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.gpus import Driver
 from staygpu_exporter.model.container import Container, RunId
@@ -59,7 +59,7 @@ class Preflights:
     def __init__(self, restarter: Restarter, driver: Driver, jobs: Jobs, clock: Clock, method: str) -> None:
         self._restarter, self._driver, self._jobs, self._method = restarter, driver, jobs, method
         self.starts, self.discoveries = Results("preflight", jobs, clock), Results("discovery", jobs, clock)
-        self._tidied_at: float | None = None
+        self._tidied_at = 0.0
 
     def start(self, container: Container, host: HostReading | None, *, had_nodes: bool) -> None:
         self.starts.start(container.run, partial(self._check, container, host, had_nodes))
@@ -76,7 +76,7 @@ class Preflights:
 
     def tidy(self, listing: Listing, now: float) -> None:
         """A sidecar that was killed, or lost Docker, may have left its trial container behind."""
-        if not (self.starts.running or self.discoveries.running) and has_passed(_TIDY_GAP, self._tidied_at, now):
+        if not (self.starts.running or self.discoveries.running) and now - self._tidied_at >= _TIDY_GAP:
             self._tidied_at = now
             if leftovers := [name for name in listing.names.values() if self._restarter.is_trial(name)]:
                 self._jobs.start(("tidy",), partial(self._restarter.remove_trials, leftovers), lambda _: None)

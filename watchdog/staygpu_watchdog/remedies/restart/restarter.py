@@ -27,7 +27,7 @@ class Restarter(Protocol):
         return
 
     def restart_dependent(self, dependent: Dependent, server: Container, since: float) -> None:
-        """Blocks. Does nothing if it has already joined the server's new run. The restart began at `since`."""
+        """Blocks. Does nothing if it has already joined the server's new run. `since` is the restart's wall time."""
         return
 
     def missing_need(self, container: Container) -> str | None:

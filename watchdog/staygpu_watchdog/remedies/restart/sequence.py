@@ -12,7 +12,8 @@ staygpu stopped is started again until that works, an hour has passed or the own
 from dataclasses import replace
 from functools import partial
 
-from staygpu_exporter.clock import Clock, has_passed
+from staygpu_exporter.backoff import Backoff
+from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.container import Connect, Container, Dependent
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
@@ -27,24 +28,24 @@ from staygpu_watchdog.remedies.restart import transitions
 from staygpu_watchdog.remedies.restart.restarter import NotSentError, Restarter, StoppedMeanwhileError
 from staygpu_watchdog.store.journal import Journal
 
-_FIRST_START_PAUSE, _LONGEST_START_PAUSE = 2, 30
-
 
 class Restarts:
     def __init__(self, journal: Journal, restarter: Restarter, connect: Connect, jobs: Jobs, clock: Clock) -> None:
         self.attempts = Attempts(Remedy.RESTART, journal, jobs, clock)
-        self._journal, self._restarter, self._connect = journal, restarter, connect
+        self._journal, self._restarter, self._connect, self._clock = journal, restarter, connect, clock
         self._looking_since: float | None = None
-        self._started_at: dict[str, float] = {}
+        self._starts: dict[str, Backoff] = {}
 
     def begin(self, seen: Assessment, preflight: Preflight, now: float) -> None:
         container, name = seen.container, seen.container.name
         # Models that an earlier restart or move never got to reload are carried over.
         earlier = [old for old in self.attempts.entry(name).attempts if old.new_run == container.run]
         earlier += [
-            old for old in self._journal.entry(name, Remedy.MOVE_BACK).attempts[-1:] if old.run == container.run
+            old
+            for old in self._journal.contents.entry(name, Remedy.MOVE_BACK).attempts[-1:]
+            if old.run == container.run
         ]
-        loaded = (model for model in seen.models if model.meant_for_the_gpu and not model.permanent)
+        loaded = (model for model in seen.models if model.is_listed and model.meant_for_the_gpu and not model.permanent)
         models = as_they_are(loaded, (model for old in earlier for model in old.models))
         attempt = Attempt(
             run=container.run,
@@ -57,6 +58,7 @@ class Restarts:
             cut_short=not seen.activity.quiet,
             caveat=_not_reloaded(seen),
         )
+        self._starts.pop(name, None)
         drained = "yes" if seen.activity.quiet else "gave up waiting"
         if self.attempts.begin(name, attempt, quiet=drained, preflight=preflight.detail):
             self.attempts.hand_over(name, partial(self._restarter.restart, container), _requested)
@@ -64,7 +66,7 @@ class Restarts:
     def advance(self, snapshot: Snapshot, *, paused: bool) -> None:
         now = snapshot.at
         looking = snapshot.listing is not None and not snapshot.listing.problem
-        self._looking_since = min(self._looking_since or now, now) if looking else None
+        self._looking_since = (self._looking_since or now) if looking else None
         assessments = {seen.container.name: seen for seen in snapshot.assessments}
         for name, attempt in self.attempts.waiting().items():
             attempt, seen = self._as_the_runtime_has_it(attempt, paused=paused), assessments.get(name)
@@ -72,7 +74,7 @@ class Restarts:
                 self.attempts.hand_over(name, partial(self._restart_dependents, attempt, seen.container), _rejoined)
                 continue
             if self._looking_since:
-                attempt = transitions.advance(attempt, seen, paused=paused, looking_since=self._looking_since, now=now)
+                attempt = transitions.advance(attempt, seen, snapshot, paused=paused, looking_since=self._looking_since)
             self.attempts.record(name, attempt)
             if seen and looking and not attempt.outcome:
                 self._work_on(attempt, seen, now)
@@ -88,9 +90,8 @@ class Restarts:
     def _work_on(self, attempt: Attempt, seen: Assessment, now: float) -> None:
         container, name = seen.container, seen.container.name
         if attempt.phase is Phase.STARTING and container.stopped_at is not None:
-            pause = min(max((now - attempt.phase_at) / 2, _FIRST_START_PAUSE), _LONGEST_START_PAUSE)
-            if has_passed(pause, self._started_at.get(name), now):
-                self._started_at[name] = now
+            if now >= (retry := self._starts.setdefault(name, Backoff(first=2, longest=30))).due:
+                retry.fail(now)
                 self.attempts.hand_over(name, partial(self._restarter.start, container), _started)
         elif attempt.phase is Phase.RELOADING and container.engine.api:
             models = still_to_load(attempt.models, seen.models)
@@ -102,7 +103,7 @@ class Restarts:
         errors = {}
         for dependent in attempt.dependents:
             try:
-                self._restarter.restart_dependent(dependent, server, attempt.began)
+                self._restarter.restart_dependent(dependent, server, attempt.began + self._clock.skew())
             except NotFoundError:
                 pass
             except SourceError as error:

@@ -5,7 +5,7 @@ restarting -> requested -> [starting] -> verifying -> reloading
 
 from dataclasses import replace
 
-from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.text import duration_text
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN
@@ -16,18 +16,22 @@ _STAYS_DOWN_AFTER = 15  # before that, someone else may be restarting it
 _SLACK = 30
 
 
-def advance(attempt: Attempt, seen: Assessment | None, *, paused: bool, looking_since: float, now: float) -> Attempt:
+def advance(
+    attempt: Attempt, seen: Assessment | None, snapshot: Snapshot, *, paused: bool, looking_since: float
+) -> Attempt:
     """`seen` is None once the container is gone. Deadlines leave out the time in which the runtime was unreachable."""
-    if seen and not attempt.phase_at < seen.listed_at <= now:  # a listing from before this phase is stale
+    now = snapshot.at
+    if seen and seen.listed_at <= attempt.phase_at:  # a listing from before this phase is stale
         return attempt
     if seen is None or seen.container.run.container != attempt.run.container:
         return attempt.end(Outcome.CANCELLED, "The container was removed or created again.", now)
+    stopped_at = None if seen.container.stopped_at is None else seen.container.stopped_at - snapshot.skew
     if attempt.new_run:
-        return _in_the_new_run(attempt, seen, now - max(attempt.phase_at, looking_since), now)
+        return _in_the_new_run(attempt, seen, stopped_at, now - max(attempt.phase_at, looking_since), now)
     if seen.container.run != attempt.run:
         return replace(attempt.enter(Phase.VERIFYING, now), new_run=seen.container.run, detail="")
-    if seen.container.stopped_at is not None:
-        return _stopped(attempt, seen.container.stopped_at, seen.container.stops_within, paused=paused, now=now)
+    if stopped_at is not None:
+        return _stopped(attempt, stopped_at, seen.container.stops_within, paused=paused, now=now)
     return _still_running(attempt, seen, now)
 
 
@@ -55,7 +59,7 @@ def _stopped(attempt: Attempt, stopped_at: float, patience: float, *, paused: bo
     return attempt
 
 
-def _in_the_new_run(attempt: Attempt, seen: Assessment, waited: float, now: float) -> Attempt:
+def _in_the_new_run(attempt: Attempt, seen: Assessment, stopped_at: float | None, waited: float, now: float) -> Attempt:
     if attempt.phase is Phase.RELOADING:
         if seen.container.run != attempt.new_run or now - attempt.phase_at > RELOAD_WITHIN:
             return attempt.end(Outcome.SUCCESS, "It got the GPU back, but its models were not all reloaded.", now)
@@ -68,7 +72,7 @@ def _in_the_new_run(attempt: Attempt, seen: Assessment, waited: float, now: floa
         return attempt.end(Outcome.SUCCESS, "It has the GPU again.", now)
     if seen.has_gpu is False:
         return attempt.end(Outcome.FAILURE, "The new run has no GPU either.", now)
-    if seen.container.stopped_at is not None and now - seen.container.stopped_at > _STAYS_DOWN_AFTER:
+    if stopped_at is not None and now - stopped_at > _STAYS_DOWN_AFTER:
         return attempt.end(Outcome.FAILURE, "The new run has ended.", now)
     if waited > _VERIFY_WITHIN:
         return attempt.end(Outcome.FAILURE, f"The new run showed no GPU in {duration_text(_VERIFY_WITHIN)}.", now)

@@ -1,0 +1,37 @@
+"""Adds to an assessment what its faults need to be told: the advice, the permanent fix, and who holds its cards."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from staygpu_exporter.explain.advice import tailor
+from staygpu_exporter.explain.exposure import exposure_of
+from staygpu_exporter.model.fault import Advice, Cause, Fault
+from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.observe.observations import Observations
+from staygpu_exporter.text import size_text
+
+
+def explained(seen: Assessment, observed: Observations, holders: Mapping[tuple[str, str], int]) -> Assessment:
+    name, exposure = seen.container.name, exposure_of(seen.container, seen.probe)
+    cards, held = {gpu.uuid for gpu in observed.room.cards}, Counter[str]()
+    for (holder, card), size in holders.items() if seen.faults else ():
+        held += {holder: size * (card in cards)}
+    others = ", ".join(
+        [f"{holder} holds {size_text(size)}" for holder, size in held.most_common() if holder != name][:3]
+    )
+
+    def told(fault: Fault) -> Fault:
+        if fault.cause is Cause.GPU_ACCESS_LOST:
+            fault = replace(fault, advice=exposure.permanent_fix or "")
+        fault = tailor(fault, observed.log.server.installation)
+        is_held = (
+            fault.cause is Cause.VRAM_EXHAUSTED
+            and others
+            and fault.particular not in (Advice.NONE, Advice.RELOAD_BY_HAND)
+        )
+        return replace(
+            fault, restart_step=fault.restart_step.replace("NAME", name), held_now=f"Now {others}." if is_held else ""
+        )
+
+    return replace(seen, faults=tuple(map(told, seen.faults)), exposure=exposure, holders=tuple(held.most_common()))

@@ -1,0 +1,33 @@
+"""Joins NVML's processes with the process table: who holds the VRAM, and how much each runner has. Pure."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from staygpu_exporter.gpus.nvidia.nvml import NvmlReading
+from staygpu_exporter.model.readings import HostReading, Runner
+from staygpu_exporter.text import MIB
+
+_IDLE_USE = 128 * MIB
+
+
+def join(reading: NvmlReading, owners: Mapping[int, str], runners: Mapping[str, Sequence[Runner]]) -> HostReading:
+    """`owners` has each process's container, and `runners` the runners of each container that is in view."""
+    holders: Counter[tuple[str, str]] = Counter()
+    vram: Counter[int] = Counter()
+    # A runner that NVML omits holds no VRAM, but only if NVML's list is complete and uses our PID namespace.
+    is_complete = bool(reading.host.gpus) and not reading.host.broken_card
+    for gpu in reading.host.gpus:
+        processes = reading.processes.get(gpu.uuid)
+        is_complete &= processes is not None and (bool(processes) or (gpu.memory_used or 0) < _IDLE_USE)
+        for pid, size in (processes or {}).items():
+            is_complete &= pid in owners
+            vram[pid] += size or 0  # WSL2 gives None, and some drivers 0 outside the host's namespace
+            holders += {(owners[pid], gpu.uuid): size or 0} if pid in owners else {}
+
+    def measured(runner: Runner) -> Runner:
+        return replace(runner, vram=vram[runner.pid] or (0 if is_complete and runner.pid not in vram else None))
+
+    return replace(
+        reading.host, holders=holders, runners={owner: tuple(map(measured, each)) for owner, each in runners.items()}
+    )

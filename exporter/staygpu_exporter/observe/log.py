@@ -1,0 +1,87 @@
+"""What a run's log has shown, and when."""
+
+from typing import NamedTuple
+
+from staygpu_exporter.engines import cuda
+from staygpu_exporter.interpret.load import Load
+from staygpu_exporter.interpret.server_log import ServerLog
+from staygpu_exporter.model import facts
+from staygpu_exporter.model.container import Container
+from staygpu_exporter.model.counts import Counts
+from staygpu_exporter.model.facts import LogEntry
+from staygpu_exporter.model.fault import Cause, Fault
+from staygpu_exporter.model.installation import Installation
+from staygpu_exporter.model.readings import LogStatus
+from staygpu_exporter.observe.first_discovery import FirstDiscovery
+
+_SUSPICIOUS = (facts.ContextError, facts.CudaInitFailed, facts.RefreshFailed)
+
+
+class TimedLoad(NamedTuple):
+    load: Load
+    began_at: float
+    ended_at: float
+
+
+class LogHistory:
+    """A time is that of a line, unless it is when staygpu read one."""
+
+    def __init__(self, container: Container) -> None:
+        engine = container.engine
+        self.server = ServerLog(
+            engine, Installation(install="container", vendor="nvidia" if container.wants_gpu else None)
+        )
+        self.first_discovery = FirstDiscovery(container.started_at)
+        # Another program's log is followed from now on only, so its earlier use of the GPU is taken as given.
+        self.backlog_read = not engine.logs_loads
+        self.server.run.had_cuda = container.wants_gpu and not engine.logs_loads
+        self.problem: str | None = None
+        self.has_access_lines = False
+        self.load_ended_at: dict[str | None, float] = {}  # by model, like the next
+        self.fault_at: dict[str | None, float] = {}
+        self._began_at = self.load_line_at = 0.0
+        # When staygpu read: any line, a reason to probe, a loss, a load that a loss explains, and a load or an unload.
+        self.read_at = self.suspected_at = self.loss_at = self.fallback_at = self.changed_at = 0.0
+        self.gap_at = 0.0  # when it found that rotation had taken lines unread
+
+    def add_status(self, status: LogStatus, now: float) -> None:
+        self.backlog_read, self.problem = True, status.problem
+        self.gap_at = now if status.missed_lines else self.gap_at
+
+    def add(self, entry: LogEntry, counts: Counts, at: float, now: float) -> list[TimedLoad]:
+        """Gives the loads that this line ends."""
+        fact, loads, self.read_at = entry.fact, [], now
+        self.first_discovery.read(entry)
+        for event in self.server.read(entry):
+            if isinstance(event, Load):
+                ends_here = isinstance(fact, facts.LoadFinished | facts.LoadFailed)
+                loads.append(TimedLoad(event, self._began_at, at if ends_here else self.load_line_at))
+                self._add_load(loads[-1], counts, now)
+            elif isinstance(event, Fault) and event.cause is Cause.GPU_ACCESS_LOST:
+                self.loss_at = self.suspected_at = now
+            elif isinstance(event, Fault):
+                faults = self.server.run.faults
+                self.fault_at = {key: at if faults[key] is event else self.fault_at.get(key, at) for key in faults}
+        match fact:
+            case facts.AccessLines():
+                self.has_access_lines = True
+            case facts.LoadBegan():
+                self._began_at = at
+            case facts.ModelUnloaded():
+                self.changed_at = now
+            case facts.ContextError():
+                counts.context_errors[cuda.label_of(fact.code)] += 1 + fact.repeats
+            case facts.CudaInitFailed():
+                counts.init_failures += 1
+        if isinstance(fact, facts.LoadFact | facts.LoadBegan):
+            self.load_line_at = at
+        if isinstance(fact, _SUSPICIOUS):
+            self.suspected_at = now
+        return loads
+
+    def _add_load(self, timed: TimedLoad, counts: Counts, now: float) -> None:
+        counts.loads[timed.load.placement] += 1
+        ended_at = self.load_ended_at | {timed.load.model: timed.ended_at}
+        self.load_ended_at, self.changed_at = {key: ended_at.get(key, 0) for key in self.server.run.loads}, now
+        if timed.load.fell_back:
+            self.fallback_at = self.suspected_at = now

@@ -1,0 +1,47 @@
+"""A run's requests, by its log."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from staygpu_exporter.engines.gin import read_requests
+from staygpu_exporter.model import facts
+from staygpu_exporter.model.counts import Counts
+
+
+class Answers(NamedTuple):
+    """Requests whose lines follow one another. No line names the model that answered."""
+
+    first_at: float
+    last_at: float
+    generations: int  # which no embedding model can have answered
+    others: int
+
+
+class Traffic:
+    def __init__(self, *, has_access_lines: bool) -> None:
+        self._has_access_lines = has_access_lines
+        self.last_request_at = self.pull_began_at = 0.0
+        self.tokens_a_second: float | None = None  # of the latest request
+
+    def add(self, fact: facts.Fact, counts: Counts, at: float, time_of: Callable[[str], float]) -> Answers | None:
+        match fact:
+            case facts.AccessLines():
+                requests = read_requests(fact.text)
+                self.pull_began_at = 0 if requests.pull_ended else self.pull_began_at
+                if requests.seconds:
+                    counts.requests = counts.requests.plus(requests.seconds)
+                    last_at = time_of(requests.last_line) if requests.last_line else at
+                    self.last_request_at = max(self.last_request_at, last_at)
+                    return Answers(at, last_at, len(requests.seconds) - requests.embeddings, requests.embeddings)
+            case facts.RequestSeen():
+                self.last_request_at = max(self.last_request_at, at)
+                return Answers(at, at, 0, 1) if fact.ended and not self._has_access_lines else None
+            case facts.Timing():
+                counts.add_timing(fact)
+                if not fact.of_the_prompt and fact.tokens > 1 and fact.seconds:
+                    self.tokens_a_second = fact.tokens / fact.seconds
+            case facts.LoadFinished() | facts.LoadFailed():
+                self.last_request_at, self.tokens_a_second = max(self.last_request_at, at), None
+            case facts.PullBegan():
+                self.pull_began_at = at
+        return None
