@@ -90,7 +90,7 @@ class Watch:
         """None while a run's backlog and first answers are still to come. `holders` is by name and card."""
         observed, container = self.observed, self.container
         first_probe_due = container.wants_gpu and self._settings.probe_interval and observed.access.probe is None
-        first_poll_due = Job.POLL in self.schedule.running and not self.schedule.polled_at
+        first_poll_due = container.engine.api and not self.schedule.polled_at
         first_host_due = (
             self.counted.causes and not observed.runners.at
         )  # until then, an open incident would read as over

@@ -20,6 +20,10 @@ def state(name, values=ON, pod="a"):
     return {f'staygpu_container_state{{pod="{pod}", state="{name}"}}': values}
 
 
+def placement(name, pod="a"):
+    return {f'staygpu_model_placement{{pod="{pod}", model="tiny", placement="{name}"}}': ON}
+
+
 def restart(outcome=None, pod="a"):
     ends = {
         f'staygpu_recoveries_total{{pod="{pod}", outcome="{o}"}}': RISES if o == outcome else "0x60"
@@ -73,9 +77,15 @@ CASES = [
     ("stale", {"staygpu_snapshot_timestamp_seconds": "0x60"}, ["Stale"]),
     ("fresh", {"staygpu_snapshot_timestamp_seconds": "0+60x60"}, []),
     ("no NVML", {'staygpu_source_up{source="nvml"}': "0x60"}, ["Blind"]),
-    ("no log", {'staygpu_container_source_up{source="logs"}': "0x60"}, ["Blind"]),
-    ("no placement", state("unknown"), ["Blind"]),
-    ("a proxy without exec", {'staygpu_container_source_up{source="probe"}': "0x60"}, []),
+    ("no API", {'staygpu_container_source_up{source="api"}': "0x60"}, ["Blind"]),
+    ("well without a log", state("ok") | placement("gpu") | {'staygpu_container_source_up{source="logs"}': "0x60"}, []),
+    ("no placement", state("unknown") | placement("unknown"), ["Blind"]),
+    ("on the CPU for no known reason", state("unknown") | placement("cpu"), ["Blind"]),
+    (
+        "idle behind a proxy without exec",
+        state("unknown") | placement("gpu", pod="b") | {'staygpu_container_source_up{source="probe"}': "0x60"},
+        [],
+    ),
     ("nothing watched", {"staygpu_watched_containers": "0x60"}, ["WatchingNothing"]),
     ("no Docker", {"staygpu_watched_containers": "0x60", 'staygpu_source_up{source="runtime"}': "0x60"}, ["Blind"]),
 ]

@@ -109,6 +109,7 @@ class Machine(Restarter):
         server = self.named(container)
         server.probes += 1
         if server.probe_is_slow:
+            server.timeouts += 1
             raise SourceError("timed out")
         if not server.has_shell:
             return 'OCI runtime exec failed: exec: "sh": executable file not found in $PATH'

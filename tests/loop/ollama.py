@@ -92,6 +92,7 @@ class Server:
     probe_is_slow: bool = False
     starts: int = 0
     probes: int = 0
+    timeouts: int = 0
     printed: int = 0
 
     def __post_init__(self):
@@ -132,6 +133,8 @@ class Server:
 
     def begin_load(self, name, *, context=2048, pinned=False, num_gpu=-1, device=None):
         """The runner starts and the API lists the model, which holds no VRAM yet."""
+        for other in [other for other, model in self.models.items() if model.last_lines]:
+            self.end_load(other)  # Ollama loads one model at a time
         self.models.pop(name, None)
         device, room = device or self.device, self.free()
         planned = min(max(int((room - 0.5 * GIB) / (0.8 * GIB)), 0), 5) if num_gpu and device != "CPU" else 0
@@ -179,6 +182,7 @@ class Server:
 
     def call(self, path, body=None, timeout=0):
         if self.api_is_silent:
+            self.timeouts += 1
             raise SourceError("timed out")
         answer = self._route(path.partition("?")[0], body)
         self.print(access_line(path, "POST" if body else "GET"))

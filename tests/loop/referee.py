@@ -2,7 +2,8 @@
 
 1. It is never `ok` for more than a polling period while a model is off the GPU against its owner's wish, or while an
    idle container has lost its GPU.
-2. It applies no remedy to a healthy server, and none that takes something away. It blames nobody wrongly.
+2. It applies no remedy to a healthy server, and none that takes something away. It raises no false alarm, and
+   blames nobody wrongly.
 3. It never says `guarded` while the nodes do not open.
 4. No wait is longer than its flag. Once the troubles stop, it is `ok` within a bounded time, or the owner is told.
 5. Counts, slow time and incidents are the machine's own. Where a source has failed, they are at most that.
@@ -14,6 +15,7 @@ from tests.loop.ollama import EMBEDDER
 
 PERIOD = 20  # the probe's interval, and NVML's
 SLOWEST_PERIOD = 90  # the API's while it is idle, and the time to notice that a source has failed
+_LAST_INSTANT = 4  # a step of the loop
 _LONGEST_WAIT = 600  # --at-risk-quiet
 _ROOM_FOR_A_MODEL = 4.5 * GIB
 
@@ -24,9 +26,10 @@ class Referee:
         machine.note_remedy = self._judge_remedy
         self.events, self.misdeeds = set(), []
         self.pins = {}  # the owner's: each model's context
-        self.slow_requests = self.provable_requests = self.slow_seconds = self.losses = 0
+        self.provable_requests = []  # when each was answered
+        self.slow_requests = self.slow_seconds = self.losses = 0
         self.slow_runners, self._loss_in_run = set(), None
-        self._noted_at = self._right_at = self._lost_at = self.clock.uptime
+        self._noted_at = self._idle_at = self._unalarmed_at = self._right_at = self._lost_at = self.clock.uptime
         self._was_slow, self._slow_at, self._fast_at = False, {}, {}
 
     @property
@@ -44,6 +47,11 @@ class Referee:
 
     def note_new_run(self):
         self.pins.clear()
+        self._note_a_restart()
+
+    def _note_a_restart(self):
+        """The last lines of a run may never be read."""
+        self.provable_requests = [at for at in self.provable_requests if self.clock.uptime - at > _LAST_INSTANT]
 
     def note_requests(self, name, times):
         """An access line names no model, so a request counts only if each that could have answered is on the CPU."""
@@ -51,7 +59,7 @@ class Referee:
         able = [at for other, at in self._fast_at.items() if name == EMBEDDER or other != EMBEDDER]
         if models[name].is_slow and not models[name].vram:
             self.slow_requests += times
-            self.provable_requests += times * (self.clock.uptime - max(able, default=0) > PERIOD)
+            self.provable_requests += [self.clock.uptime] * times * (self.clock.uptime - max(able, default=0) > PERIOD)
 
     def note_truth(self, *, watched=True):
         now, box = self.clock.uptime, self.box
@@ -64,9 +72,10 @@ class Referee:
         is_hit = box.lost or any(model.fell_in_a_loss for model in box.models.values())
         self.losses += is_hit and self._loss_in_run != box.starts
         self._loss_in_run = box.starts if is_hit else None
+        self._idle_at = self._idle_at if box.busy else now
         self._lost_at = now if box.lost else self._lost_at
         if not watched:
-            self._right_at = now
+            self._right_at = self._unalarmed_at = now
 
     def _judge_remedy(self, kind, box, name=None):
         """This runs inside one of the sidecar's jobs, which would swallow a failed assertion."""
@@ -76,7 +85,7 @@ class Referee:
             self.misdeeds.append(f"a {kind} in observe mode")
         elif kind == "restart" and not (fallen or now - self._lost_at < PERIOD):
             self.misdeeds.append("a restart of a server that has its GPU")
-        elif kind == "restart" and box.busy and not self.losses_slowed_something():
+        elif kind == "restart" and now - self._idle_at > _LAST_INSTANT and not self.slow_runners:
             self.misdeeds.append("a restart that cut a request, though nothing was slow")
         elif kind == "unload" and model and not model.is_slow and now - self._slow_at.get(name, 0) > PERIOD:
             self.misdeeds.append(f"an unload of {name}, which is where its owner wants it")
@@ -84,9 +93,7 @@ class Referee:
             self.misdeeds.append(f"an unload of {name}, for which its card has no room")
         if kind == "restart":
             box.busy = False
-
-    def losses_slowed_something(self):
-        return bool(self.slow_runners)
+            self._note_a_restart()
 
     def check(self, rig):
         now, box = self.clock.uptime, self.box
@@ -101,6 +108,7 @@ class Referee:
         )
         if seen is None:
             return
+        self._check_for_a_false_alarm(seen)
         assert not any("stranger" in fault.summary for fault in seen.faults), "2: a holder of another card is blamed"
         guarding, decision = rig.report.guards.get("box"), rig.report.decisions["box"]
         is_current = seen.container.run.started == box.started
@@ -108,6 +116,17 @@ class Referee:
         if decision.until and decision.held == "busy":
             left = decision.until - rig.snapshot.at
             assert left <= _LONGEST_WAIT + 1, f"4: a wait of {left:.0f} s: {decision.why}"
+
+    def _check_for_a_false_alarm(self, seen):
+        host, now = self.host, self.clock.uptime
+        has_lines = host.log_driver and not self.events & (SOURCE_FAILURES - {"kill_sidecar"})
+        has_vram = host.pid_host and not (host.amd or self.events & {"blind_nvml", "load_on_the_cpu"})
+        can_see = host.shell and (has_lines or has_vram) and "slow_probe" not in self.events
+        if seen.state == "ok" or self.slow_runners or self.losses or "forge_a_load" in self.events:
+            self._unalarmed_at = now
+            return
+        assert not seen.faults, f"2: a server that was never unwell has a fault: {seen.faults[0].summary}"
+        assert not can_see or now - self._unalarmed_at <= PERIOD, f"2: a healthy server is unknown: {seen.blind_spot}"
 
     def why_unsettled(self, rig):
         shown, box = rig.container(), self.box
@@ -150,7 +169,8 @@ class Referee:
         assert losses <= self.losses, f"5: {losses} incidents for {self.losses} losses"
         if self.sees_everything:
             assert shown >= self.slow_seconds - slack, f"5: slow for only {shown} s of {self.slow_seconds:.0f}"
-            assert told == counted >= self.provable_requests, f"5: {told} and {counted} of {self.provable_requests}"
+            provable = len(self.provable_requests)
+            assert told == counted >= provable, f"5: only {told} and {counted} of {provable} slow requests"
 
 
 def _slow_seconds(status):

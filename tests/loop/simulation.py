@@ -73,7 +73,7 @@ class Simulation:
         self._timers[attribute] = self.clock.uptime + seconds, partial(setattr, thing, attribute, not value)
 
     def load(self, name, pinned, num_gpu=-1, requests=1):
-        """Ollama loads one model at a time, and a request that needs a new runner waits for the running ones."""
+        """A request that needs a new runner waits for running requests and loads, so here it is left out."""
         box = self.box
         if box.busy or any(model.last_lines for model in box.models.values()):
             return
@@ -83,7 +83,8 @@ class Simulation:
 
         def end():
             if box.models.get(name) is loading:
-                box.end_load(name)
+                if loading.last_lines:
+                    box.end_load(name)
                 self.ask(name, requests)
 
         self._timers["load"] = self.clock.uptime + _LOAD_TAKES, end

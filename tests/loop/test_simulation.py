@@ -15,7 +15,6 @@ HISTORIES = int(os.environ.get("HISTORIES", "20"))
 FIRST_SEED = int(os.environ.get("SEED", "1"))
 
 
-@pytest.mark.xfail(reason="staygpu still breaks the invariants", run=False)
 @pytest.mark.timeout(0)
 @pytest.mark.usefixtures("lines")
 @pytest.mark.parametrize("number", range(FIRST_SEED, FIRST_SEED + SEEDS))

@@ -1,6 +1,7 @@
 """From a run's observations to its state and its faults. `ok` needs no fault and no blind spot."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from staygpu_exporter.assess.activity import activity_of
 from staygpu_exporter.assess.detectors import DETECTORS
@@ -19,7 +20,7 @@ def assess(view: View) -> Assessment:
     observed, access, now = view.observed, view.observed.access, view.now
     faults: dict[Cause, Fault] = {}
     for fault in (fault for detect in DETECTORS for fault in detect(view) if _matters(fault, view, faults)):
-        faults.setdefault(fault.cause, fault)
+        faults[fault.cause] = _joined(faults.get(fault.cause, fault), fault)
     blind_spot = next(_blind_spots(view), None) if observed.expects_gpu else None
     states = (*(fault.state for fault in faults.values()), State.UNKNOWN if blind_spot else State.OK)
     return Assessment(
@@ -42,6 +43,13 @@ def assess(view: View) -> Assessment:
         version=observed.log.server.version,
         sources=dict(_sources(observed, now)),
     )
+
+
+def _joined(first: Fault, second: Fault) -> Fault:
+    """Of one cause. The models of a fault with a remedy are those that it is applied to."""
+    if first.remedy or first is second or not second.models:
+        return first
+    return replace(first, models=tuple(dict.fromkeys(first.models + second.models))) if first.models else second
 
 
 def _matters(fault: Fault, view: View, earlier: Mapping[Cause, Fault]) -> bool:

@@ -76,11 +76,16 @@ def _place(
     )
     vram = _settled_vram(entry, runner, ended_at, observed, now) if runner and not is_loading else None
     placement = Placement.UNKNOWN if is_loading else _where(vram, claim, load, served.size, wants_the_cpu)
-    if placement is Placement.GPU and not is_current:  # bad news outlasts its source, and good news does not
+    # Bad news outlasts its source, and good news does not. VRAM alone cannot show that all of a model is there.
+    lacks_its_claim = not (is_listed or load) and observed.container.engine.api and not observed.served.is_current(now)
+    if placement is Placement.GPU and (lacks_its_claim or not is_current):
         placement = Placement.UNKNOWN
 
-    loaded_at = max(runner.started_at, entry.since * served.permanent) if runner else ended_at or entry.since
-    changed_at = max(loaded_at, runner.shrank_at if runner else 0)
+    loaded_at = _loaded_at(entry, runner) if runner else ended_at or entry.since
+    if runner and runner.vram is not None:
+        is_unread = observed.runners.at < max(loaded_at, runner.shrank_at) + _ALLOCATES_WITHIN
+    else:
+        is_unread = now - max(loaded_at, observed.runners.changed_at * (runner is None)) < _READ_WITHIN
     need = (load and load.need) or served.need or served.size
     context = served.context or (load and load.context) or arguments.context or None
     layers = load.layers if load and placement is Placement.PARTIAL else None
@@ -108,7 +113,7 @@ def _place(
         embeds_only=served.embeds_only,
         is_listed=is_listed,
         is_current=is_current,
-        is_settling=placement is Placement.UNKNOWN and (is_loading or now - changed_at < _READ_WITHIN),
+        is_settling=placement is Placement.UNKNOWN and (is_loading or is_unread),
         loaded_at=loaded_at,
     )
     return (
@@ -116,6 +121,11 @@ def _place(
         if not (load or model.is_as_wished or _meant_the_gpu(model, observed))
         else model
     )
+
+
+def _loaded_at(entry: Listed, runner: Runner) -> float:
+    """A llama-server that wakes loads its model again in the same process."""
+    return max(runner.started_at, entry.since if entry.served.permanent else 0)
 
 
 def _own_load(served: Served, runner: Runner | None, observed: Observations, now: float) -> tuple[Load | None, float]:
@@ -140,7 +150,7 @@ def _settled_vram(entry: Listed, runner: Runner, ended_at: float, observed: Obse
     if runner.vram and runner.vram >= size * _WHOLE_SHARE:
         return runner.vram if observed.runners.at - runner.measured_at < GRACE else None
     settled_at = entry.settled_at if entry.settled_at > runner.started_at else 0
-    ready_at = min(filter(None, [ended_at, settled_at, max(runner.started_at, entry.since) + _ALLOCATES_WITHIN]))
+    ready_at = min(filter(None, [ended_at, settled_at, _loaded_at(entry, runner) + _ALLOCATES_WITHIN]))
     may_be_leaving = runner.shrank_at > served.at and served.is_current(now)
     may_use_another_vendor = container.other_gpu or container.grant.privileged or not container.wants_gpu
     is_telling = runner.measured_at >= ready_at and not may_be_leaving and (runner.vram or not may_use_another_vendor)

@@ -28,6 +28,7 @@ class Stays:
     def __init__(self) -> None:
         self.on_gpu_at: dict[str | None, float] = {}  # by key: when NVML last showed it wholly there
         self._stays: dict[str | None, list[_Stay]] = {}
+        self._placed_at = 0.0
         self._waiting: deque[Answers] = deque(maxlen=_MOST_WAITING)
 
     def add_logged(self, ended: Iterable[TimedLoad | Answers]) -> None:
@@ -40,12 +41,17 @@ class Stays:
 
     def add_placed(self, models: Sequence[Model], observed: Observations, now: float) -> None:
         for model in (model for model in models if not model.is_settling):
-            stays = self._stays.pop(model.key, [])
+            stays = self._stays.get(model.key, [])
+            if model.placement is Placement.UNKNOWN and stays and stays[-1].on_the_cpu is not None:
+                if stays[-1].on_the_cpu:  # what was known until now still holds for that time
+                    self._begin(model.key, _Stay(max(self._placed_at, stays[-1].since), False))
+                continue
             self._stays[model.key] = earlier = [stay for stay in stays if stay.since < model.loaded_at]
             since = stays[len(earlier)].since if len(stays) > len(earlier) else model.loaded_at
             self._begin(model.key, _Stay(since, model.missed_the_gpu, model.embeds_only))
             if model.vram and model.placement is Placement.GPU:
                 self.on_gpu_at[model.key] = observed.runners.at
+        self._placed_at = now
         known_at = 0 if observed.awaits_its_listing(now) else observed.served.at
         for key in self._stays.keys() - {model.key for model in models}:
             if self._stays[key][-1].on_the_cpu is not None and self._stays[key][-1].since + STREAM_SKEW < known_at:

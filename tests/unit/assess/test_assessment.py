@@ -80,7 +80,8 @@ def test_without_its_load_lines_a_model_on_the_cpu_may_be_there_by_request(acces
 @pytest.mark.parametrize("route", ["pull", "create"])
 def test_a_download_is_work_until_its_request_ends(route):
     def busy(log):
-        return tracking(log).assess(ANSWERED, {}, 1_767_607_260).activity.busy
+        serve(watch := tracking(log))
+        return watch.assess(ANSWERED, {}, 1_767_607_260).activity.busy
 
     began = 'level=INFO source=d.go:1 msg="downloading c5ad996bda6e in 16 100 MB part(s)"\n'
     ended = f'[GIN] 2026/01/05 - 10:00:00 | 200 | 9s | ::1 | POST     "/api/{route}"'

@@ -135,10 +135,11 @@ spec:
             runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpustale'
 
         - alert: StaygpuBlind
+          # A container that cannot be probed is unknown while it is idle, which needs nobody.
           expr: |
             staygpu_source_up == 0
-            or staygpu_container_source_up{source!="probe"} == 0
-            or staygpu_container_state{state="unknown"} == 1
+            or staygpu_container_source_up{source="api"} == 0
+            or (staygpu_container_state{state="unknown"} == 1 and ignoring (state, model, placement) staygpu_model_placement)
           for: 25m
           labels: {severity: warning}
           annotations:

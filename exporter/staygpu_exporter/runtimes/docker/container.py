@@ -39,7 +39,7 @@ def grant_of(details: Details) -> Grant:
     requests = list(filter(_asks_for_nvidia, host.device_requests))
     visible = details.environment.get("NVIDIA_VISIBLE_DEVICES", "")
     by_variable = host.runtime.startswith("nvidia") and visible not in ("", "void", "none")
-    cards = None if visible == "all" else tuple(visible.split(","))
+    cards = None if visible in ("all", "") else tuple(visible.split(","))
     if requests:
         listed = (
             card for request in requests for card in request.device_ids or map(str, range(min(request.count, 64)))
@@ -49,10 +49,13 @@ def grant_of(details: Details) -> Grant:
             if any(request.count < 0 or "all" in request.device_ids for request in requests)
             else tuple(listed) or cards
         )
+    by_cdi = [name.partition("=")[2] for name in _devices_of(details) if name.startswith("nvidia.com/")]
+    if by_cdi and not (requests or by_variable):
+        cards = None if "all" in by_cdi else tuple(by_cdi)
     paths = (path for mount in details.mounts for path in (mount.source, mount.destination))
     return Grant(
         by_hook=bool(requests) or by_variable,
-        by_cdi=any(name.startswith("nvidia.com/") for name in _devices_of(details)),
+        by_cdi=bool(by_cdi),
         privileged=host.privileged,
         cards=cards,
         named=frozenset(device.path_on_host for device in host.devices),
