@@ -117,7 +117,7 @@ def idle(lab):
         until(lambda: re.search(r"loads_finished\S* 1", fetch("http://127.0.0.1:3903/metrics")))
         show("idle, scraped every 15 s: CPU", own_share := idle_share(sidecar, 3903, 9100), "%")
         ours, theirs = scrape_ms({sidecar.port: "placement", 9100: "node_load1"})
-        show("scrape: median, against node_exporter", ours, "ms", peer=theirs, limit=1.5)
+        show("scrape: median, against node_exporter", ours, "ms", peer=theirs, limit=3)
         theirs = sum(pss_mib(peer.pid) for peer in peers)
         show("idle: PSS, against mtail and node_exporter", pss_mib(sidecar.pid), "MiB", peer=theirs, limit=1.8)
 

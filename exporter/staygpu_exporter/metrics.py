@@ -168,7 +168,7 @@ def _counts(snapshot: Snapshot) -> Iterator[Metric]:
     )
     yield counter(
         "requests_on_cpu_total",
-        "Inference requests that ended while a model meant for the GPU was on the CPU.",
+        "Inference requests that only a model on the CPU, though meant for the GPU, can have answered.",
         [CONTAINER],
         (([name], counts.requests_on_cpu) for name, counts in counted),
     )

@@ -91,6 +91,8 @@ def test_without_pid_host_and_as_its_default_user_it_still_drains(built_lab):
         assert request.result()["eval_count"] == LONG
     sidecar.wait_for_cure()
     assert sidecar.samples("container_gpu_memory_bytes") == []
+    sidecar.wait_for("model_placement", placement="gpu")
+    sidecar.assert_is_well()
     built_lab.docker("stop", "sidecar")
     details = json.loads(built_lab.docker("inspect", "sidecar"))[0]
     assert (details["State"]["ExitCode"], details["Config"]["User"]) == (0, "65534:65534")
@@ -111,7 +113,10 @@ def test_the_observing_tier_sees_a_fallback_and_may_change_nothing(compose):
 def test_the_restarting_tier_cures_its_container_and_reaches_no_other(compose):
     compose.lab.ollama("other")
     ollama, sidecar = compose.up(proxy="restart"), compose.sidecar
+    sidecar.assert_is_well(ollama.name)
     ollama.load()
+    sidecar.wait_for("model_placement", placement="gpu")
+    sidecar.assert_is_well(ollama.name)
     fall_back_while_paused(compose, ollama)
     compose.staygpu("resume")
     sidecar.wait_for_cure(ollama.name)

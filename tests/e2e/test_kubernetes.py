@@ -9,6 +9,7 @@ def test_an_idle_loss_and_a_fallback_each_restart_only_ollama_once(cluster, tmp_
     (pod,) = cluster.apply(tmp_path)
     pod.sidecar.wait_for("container_gpu_accessible", 1)
     assert "0 failed" in pod.staygpu("doctor")
+    pod.sidecar.assert_is_well("ollama")
     pod.revoke()
     pod.sidecar.wait_for_cure("ollama")
     pod.ask()
@@ -29,6 +30,8 @@ def test_a_dead_sidecar_or_api_server_restarts_nothing_and_doubles_no_count(clus
     (pod,) = cluster.apply(tmp_path)
     pod.ask()
     pod.sidecar.wait_for("request_duration_seconds_count", 1)
+    pod.sidecar.wait_for("model_placement", placement="gpu")
+    pod.sidecar.assert_is_well("ollama")
     with cluster.without_its_api():
         pod.sidecar.wait_for("source_up", 0, source="runtime")
         pod.ask()

@@ -9,6 +9,7 @@ import time
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import STAYGPU, fetch, until
+from tests.harness.alerts import assert_alerts
 
 
 class Endpoint:
@@ -60,6 +61,15 @@ class Endpoint:
 
     def wait_for_probes(self, name="box", count=4):
         return list(self.through_probes(name, count))[-1]
+
+    def assert_raises_no_alert(self):
+        """If its scrape stayed as it is for an hour."""
+        samples = (line.rpartition(" ") for line in fetch(f"{self.url}metrics").splitlines() if line[0] != "#")
+        assert_alerts({key: f"{float(value):f}x60" for key, _, value in samples}, [])
+
+    def assert_is_well(self, name="box"):
+        self.wait_for_state("ok", name)
+        self.assert_raises_no_alert()
 
     def assert_leaves_alone(self, name="box"):
         for seen in self.through_probes(name):

@@ -8,9 +8,9 @@ import yaml
 
 from staygpu.web.page import render_runbook
 from tests.harness import PROJECT, run
+from tests.harness.alerts import RULES_FILE, assert_alerts
 from tests.harness.fixtures import needs
 
-RULES_FILE = PROJECT / "deploy/prometheus/staygpu.rules.yml"
 RULES = {rule["alert"]: rule for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for rule in group["rules"]}
 ALERTMANAGER = PROJECT / "deploy/alertmanager/alertmanager.yml"
 ON, BRIEFLY, RISES = "1x60", "0x9 1x1 0x50", "0x9 1x50"
@@ -92,17 +92,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("_name", "series", "alerts"), CASES, ids=[case[0] for case in CASES])
-def test_these_alerts_fire_and_no_other(tmp_path, _name, series, alerts):
+def test_these_alerts_fire_and_no_other(_name, series, alerts):
     needs("promtool")
-    fired = 'group by (alertname) (max_over_time(ALERTS{alertstate="firing"}[1h]))'
-    expected = [{"labels": f'{{alertname="Staygpu{alert}"}}', "value": 1} for alert in alerts]
-    case = {
-        "interval": "1m",
-        "input_series": [{"series": key, "values": values} for key, values in series.items()],
-        "promql_expr_test": [{"expr": fired, "eval_time": "59m", "exp_samples": expected}],
-    }
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(RULES_FILE)], "tests": [case]}))
-    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "test.yml").stdout
+    assert_alerts(series, alerts)
 
 
 def test_every_alert_has_a_case_a_severity_a_summary_and_a_runbook_section():

@@ -64,7 +64,7 @@ def activity_of(observed: Observations, host: HostReading, now: float) -> Activi
         busy = sampled.busy or ("it has a request open" if is_open else None)
         if not busy and traffic.last_request_at > sampled.since:
             busy = "it is answering requests"
-        if not busy and not all(each.settled_at for each in models or ()):
+        if not busy and any(map(observed.may_be_loading, models or ())):
             busy = "it may be loading a model"
         if not busy and sampled.problem and holds_model:
             busy = f"it may be working ({sampled.problem})"

@@ -86,7 +86,8 @@ def _place(
         is_unread = observed.runners.at < max(loaded_at, runner.shrank_at) + _ALLOCATES_WITHIN
     else:
         is_unread = now - max(loaded_at, observed.runners.changed_at * (runner is None)) < _READ_WITHIN
-    need = (load and load.need) or served.need or served.size
+    size = served.need or served.size
+    need = (load and load.need) or (size and size + observed.container.engine.reserve)
     context = served.context or (load and load.context) or arguments.context or None
     layers = load.layers if load and placement is Placement.PARTIAL else None
     model = Model(

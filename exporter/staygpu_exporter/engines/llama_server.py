@@ -10,7 +10,7 @@ from staygpu_exporter.model.engine import Api, Call, Engine, Served
 from staygpu_exporter.model.errors import ForbiddenError
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.rules import Line, Rule
-from staygpu_exporter.text import integer_in, plain, size_in
+from staygpu_exporter.text import GIB, integer_in, plain, size_in
 
 
 def _from_main(text: str, fact: type[facts.Fact], sample: str) -> tuple[Rule, Rule]:
@@ -125,6 +125,7 @@ ENGINE = Engine(
     rules=_RULES,
     runs_llama_cpp=True,
     is_runner=True,
+    reserve=GIB,
     api=Api(
         port=lambda command, env: integer_in(option(command, "--port") or env.get("LLAMA_ARG_PORT", "")) or 8080,
         loaded_models=_loaded_models,

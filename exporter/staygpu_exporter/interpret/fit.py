@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from staygpu_exporter.engines import llama_server, ollama
 from staygpu_exporter.interpret.load import Loading, is_gpu
 from staygpu_exporter.interpret.log_faults import USUAL_CONTEXT, fault_of, is_held
 from staygpu_exporter.model.fault import Advice, Cause, Fault
-from staygpu_exporter.text import GIB, MIB, size_text
+from staygpu_exporter.text import size_text
 
-_OLLAMA_RESERVE, _LLAMA_SERVER_RESERVE = 457 * MIB, GIB  # what each leaves free on a card
 _LEAST_CONTEXT, _CONTEXT_STEP = 2048, 1024
 
 
@@ -34,7 +34,7 @@ def need_of(loading: Loading) -> Need | None:
         or sum(size for device, size in graphs.items() if is_gpu(device))
         or sum(graphs.values())
     )
-    fixed = weights + (_LLAMA_SERVER_RESERVE if loading.plan.requested_layers is None else _OLLAMA_RESERVE)
+    fixed = weights + (llama_server if loading.plan.requested_layers is None else ollama).ENGINE.reserve
     beyond = max((loading.plan.required or 0) - fixed - cache - graph, 0)
     fixed += loading.plan.overhead
     # What the server's estimate has beyond those is a projector or a margin, unless the graph was not logged.

@@ -67,6 +67,7 @@ class Engine:
     is_runner: bool = False  # its own process runs the model, and other servers start it as their runner
     searches_at_start: bool = False  # it looks for GPUs once, and logs what it found before it answers anybody
     picks_layers: bool = False  # so a number of layers in a runner's command need not be the owner's
+    reserve: int = 0  # the VRAM that it leaves free on a card
     logs_requests: bool = False  # with an access line for each, staygpu's polls among them
     api: Api | None = None  # without one staygpu cannot tell what a restart would interrupt, and makes none unasked
     runner: Callable[[str], RunnerArguments | None] = lambda _: None  # reads the command of a process that runs a model

@@ -12,7 +12,7 @@ from staygpu_exporter.observe.access import AccessHistory
 from staygpu_exporter.observe.log import LogHistory, TimedLoad
 from staygpu_exporter.observe.room import Room
 from staygpu_exporter.observe.runners import Runners
-from staygpu_exporter.observe.served import ServedModels
+from staygpu_exporter.observe.served import Listed, ServedModels
 from staygpu_exporter.observe.traffic import Answers, Traffic
 from staygpu_exporter.text import stamp_seconds
 
@@ -118,6 +118,11 @@ class Observations:
             return False
         settled = [each.settled_at for each in self.served.models.values() if loading.model in (each.served.key, None)]
         return min(settled, default=0) <= line_at + SILENT_LOAD
+
+    def may_be_loading(self, model: Listed) -> bool:
+        return not model.settled_at and self.log.load_ended_at.get(model.served.key, 0) <= self._load_began(
+            model.served.key
+        )
 
     def awaits_its_listing(self, now: float) -> bool:
         """From Ollama 0.30 the API lists a model only some time after the log has called its load finished."""

@@ -80,7 +80,7 @@ def test_without_its_load_lines_a_model_on_the_cpu_may_be_there_by_request(acces
 @pytest.mark.parametrize("route", ["pull", "create"])
 def test_a_download_is_work_until_its_request_ends(route):
     def busy(log):
-        serve(watch := tracking(log))
+        serve(watch := tracking(log), at=1_767_607_200)
         return watch.assess(ANSWERED, {}, 1_767_607_260).activity.busy
 
     began = 'level=INFO source=d.go:1 msg="downloading c5ad996bda6e in 16 100 MB part(s)"\n'

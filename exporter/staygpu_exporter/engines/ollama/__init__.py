@@ -6,6 +6,7 @@ from staygpu_exporter.engines.ggml.arguments import read_runner
 from staygpu_exporter.engines.ollama import discovery, loading
 from staygpu_exporter.engines.ollama.api import API
 from staygpu_exporter.model.engine import Engine
+from staygpu_exporter.text import MIB
 
 # With a home and models of its own, it touches nothing of the user's. It ends with its container.
 _DISCOVERY_SCRIPT = (
@@ -28,6 +29,7 @@ ENGINE = Engine(
     runs_llama_cpp=True,
     searches_at_start=True,
     picks_layers=True,
+    reserve=457 * MIB,
     logs_requests=True,
     api=API,
     discovery_script=_DISCOVERY_SCRIPT,
