@@ -22,6 +22,7 @@ class Counted:
     # Since format 2. These two counters outlive the sidecar, as it can restart between a short fallback and a scrape.
     faults: dict[Cause, Count] = field(default_factory=dict)
     requests_on_cpu: Count = 0
+    loss_is_unproven: bool = False  # by any probe; since format 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class _CursorsFile:
 
 class Checkpoint:
     def __init__(self, directory: Path) -> None:
-        self._file = StateFile(StoredFile(directory / "cursors.json", _CursorsFile, format=2))
+        self._file = StateFile(StoredFile(directory / "cursors.json", _CursorsFile, format=3))
         self._counted = (self._file.read() or _CursorsFile({})).containers
 
     def get(self, name: str) -> Counted | None:

@@ -36,7 +36,8 @@ class Watch:
     def _begin_run(self, container: Container, counted: Counted | None, now: float, skew: float) -> None:
         run = container.run.container, container.run.started
         self.counted = counted if counted and counted.run == run else Counted(run, 0, 0, frozenset())
-        self.observed = Observations(container, self._settings, now, skew, Cause.GPU_ACCESS_LOST in self.counted.causes)
+        was_denied = Cause.GPU_ACCESS_LOST in self.counted.causes and not self.counted.loss_is_unproven
+        self.observed = Observations(container, self._settings, now, skew, was_denied)
         self.schedule, self._stays = Schedule(self.observed), Stays()
         self._last = Assessment(container=container, state=State.UNKNOWN)
 
@@ -99,9 +100,9 @@ class Watch:
         self.ready = True
         if not container.running:
             return Assessment(container=container, state=State.DOWN, complete=container.stopped_at is not None)
-        models = tuple(place_models(observed, now))
+        models = place_models(observed, now)
         self._stays.add_placed(models, observed, now)
-        seen = assess(View(observed=observed, host=host, models=models, on_gpu_at=self._stays.on_gpu_at, now=now))
+        seen = assess(View(observed=observed, host=host, models=models, last_on_gpu=self._stays.last_on_gpu, now=now))
         if slow_requests := tuple(self._stays.take_slow_requests(observed, now)):
             self.counts = replace(
                 self.counts, requests_on_cpu=self.counts.requests_on_cpu + sum(n for _, n in slow_requests)
@@ -116,5 +117,9 @@ class Watch:
             self.counts = replace(self.counts, faults=self.counts.faults + Counter(uncounted))
         causes = still_open if complete else still_open | self.counted.causes
         self.counted = replace(
-            self.counted, causes=causes, faults=self.counts.faults, requests_on_cpu=self.counts.requests_on_cpu
+            self.counted,
+            causes=causes,
+            loss_is_unproven=Cause.GPU_ACCESS_LOST in causes and not self.observed.access.was_ever_denied,
+            faults=self.counts.faults,
+            requests_on_cpu=self.counts.requests_on_cpu,
         )

@@ -180,6 +180,7 @@ def test_a_load_that_takes_minutes_to_reach_the_card_is_not_moved_where_no_log_s
     box, rig = machine.add(log_driver=False), watch()
     machine.usage = lambda _: Usage({1: 0})  # it waits for a slow disk
     box.begin_load("tiny")
+    assert rig.run(200).status()["incidents"] == []
     assert moves(rig.run(200)) == []
     box.end_load("tiny")
     assert rig.run(10).container()["state"] == "ok"
@@ -203,19 +204,31 @@ def test_a_model_that_was_moved_back_is_left_alone_when_no_more_lines_arrive(mac
     assert rig.container()["state"] == ("ok" if pid_host else "unknown")
 
 
+@pytest.mark.parametrize("rotated", [True, False])
 @pytest.mark.parametrize("watched", [True, False])
-def test_a_model_left_behind_by_a_loss_that_no_probe_saw_is_moved_back(machine, watch, watched):
+def test_a_model_left_behind_by_a_loss_that_no_probe_saw_is_moved_back(machine, watch, watched, rotated):
     box = machine.add()
     rig = watch() if watched else None
     box.lost = True
     box.load(context=1536, pinned=True)
     box.lost = False
-    box.lines.clear()
+    box.lines = [] if rotated else box.lines
     rig = (rig or watch()).run(60)
+    assert [incident["cause"] for incident in rig.status()["incidents"]] == ["gpu_access_lost"]
     assert box.models["tiny"] == BACK
     assert moves(rig) == ["success"]
     assert box.starts == 1
     assert rig.container()["state"] == "ok"
+
+
+def test_a_new_sidecar_does_not_take_that_loss_for_proven(machine, watch):
+    box = machine.add(busy=True)
+    box.lost, machine.execute = True, lambda *_: "opened /dev/nvidiactl\nprobed"
+    box.load(pinned=True)
+    rig = watch().run(60)
+    rig.start()
+    assert moves(rig.run(400)) == []
+    assert box.starts == 1
 
 
 def test_if_that_move_does_not_help_there_is_no_second_and_no_restart(machine, watch):

@@ -12,7 +12,7 @@ from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.readings import Access
 from staygpu_exporter.model.snapshot import Model
-from staygpu_exporter.model.vocabulary import ON_GPU, State
+from staygpu_exporter.model.vocabulary import ON_GPU, Placement, State
 
 _FAULTS_LAST = 15 * 60
 
@@ -99,14 +99,16 @@ def _started_without_a_card(view: View) -> Iterator[Fault]:
 
 
 def _logged_faults(view: View) -> Iterator[Fault]:
-    """One lasts while its runner does, and 15 minutes more. NVML ends it by showing that model wholly on the GPU."""
+    """One lasts while its runner does, and 15 minutes more. A newer runner on the GPU ends it."""
     observed, faults, logged_at = view.observed, view.observed.log.server.run.faults, view.observed.log.fault_at
     loaded = (model for model in view.models if model.key and model.key in faults and not model.is_settling)
     slowed = [model for model in loaded if model.logged or model.loaded_at <= logged_at[model.key]]
     is_unasked = observed.container.engine.api and not (observed.served.at or observed.served.problem)
     for key, fault in reversed(faults.items()):
         seen_at = max(logged_at[key], observed.served.gone_after.get(key, 0) if key else 0)
-        if view.on_gpu_at.get(key, 0) >= logged_at[key]:
+        (started_at, read_at), load = view.last_on_gpu.get(key, (0, 0)), observed.log.server.run.loads.get(key)
+        is_about_its_place = load and load.cause is fault.cause and load.placement is not Placement.FAILED
+        if (read_at if is_about_its_place else started_at) >= logged_at[key]:  # NVML has disproved the former
             continue
         if any(model.key == key for model in slowed):
             yield replace(fault, models=_names([model for model in slowed if faults[model.key].cause is fault.cause]))
@@ -123,13 +125,16 @@ def _as_it_stands(fault: Fault, key: str | None, view: View) -> Fault:
 
 
 def _missed_for_another_reason(view: View) -> Iterator[Fault]:
-    """For a model on the CPU that no loss explains, once a probe has had its say."""
+    """For a model on the CPU that no loss explains, once each source has been asked about it."""
     observed, access = view.observed, view.observed.access
     if view.lost or (observed.logged_loss and observed.settings.probe_interval):
         return
     for model in view.fallen:
         awaits_a_probe = observed.settings.probe_interval and access.probe and access.probe.at < model.loaded_at
-        if awaits_a_probe or model.loaded_at <= access.restored_at > 0 or _suggests_an_unseen_loss(model, view):
+        awaits_nvml = model.vram is None and observed.runners.at < observed.log.changed_at
+        if awaits_a_probe or awaits_nvml or (model.is_listed and observed.served.at < model.loaded_at):
+            continue
+        if model.loaded_at <= access.restored_at > 0 or _suggests_an_unseen_loss(model, view):
             continue
         if model.cause is Cause.GPU_ACCESS_LOST and access.probe:
             detail = f"CUDA found no device for {model.name}, although the container can open the GPU."

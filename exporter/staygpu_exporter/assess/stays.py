@@ -26,7 +26,7 @@ class _Stay(NamedTuple):
 
 class Stays:
     def __init__(self) -> None:
-        self.on_gpu_at: dict[str | None, float] = {}  # by key: when NVML last showed it wholly there
+        self.last_on_gpu: dict[str | None, tuple[float, float]] = {}  # as a View has it
         self._stays: dict[str | None, list[_Stay]] = {}
         self._placed_at = 0.0
         self._waiting: deque[Answers] = deque(maxlen=_MOST_WAITING)
@@ -50,7 +50,7 @@ class Stays:
             since = stays[len(earlier)].since if len(stays) > len(earlier) else model.loaded_at
             self._begin(model.key, _Stay(since, model.missed_the_gpu, model.embeds_only))
             if model.vram and model.placement is Placement.GPU:
-                self.on_gpu_at[model.key] = observed.runners.at
+                self.last_on_gpu[model.key] = model.loaded_at, observed.runners.at
         self._placed_at = now
         known_at = 0 if observed.awaits_its_listing(now) else observed.served.at
         for key in self._stays.keys() - {model.key for model in models}:
@@ -74,7 +74,7 @@ class Stays:
         stays = sorted([*self._stays.pop(key, ()), stay], key=lambda each: each.since)
         self._stays[key] = stays[-_MOST_STAYS:]
         if len(self._stays) > _MOST_MODELS:
-            self.on_gpu_at.pop(oldest := next(iter(self._stays)), None)
+            self.last_on_gpu.pop(oldest := next(iter(self._stays)), None)
             del self._stays[oldest]
 
     def _at(self, moment: float) -> Iterator[_Stay]:

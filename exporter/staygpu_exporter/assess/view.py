@@ -16,7 +16,9 @@ class View:
     observed: Observations
     host: HostReading
     models: tuple[Model, ...]
-    on_gpu_at: Mapping[str | None, float]  # by key: when NVML last showed a model wholly on the GPU
+    last_on_gpu: Mapping[
+        str | None, tuple[float, float]
+    ]  # by key: a runner's start, and when NVML last showed it there
     now: float
 
     @property

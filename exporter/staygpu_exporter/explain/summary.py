@@ -25,8 +25,14 @@ def _what_is_unknown(seen: Assessment) -> str:
     in_view = "`shareProcessNamespace`" if seen.container.platform.name == "kubernetes" else "`pid: host`"
     log = "a log that shows placement (`-lv 4`)" if seen.container.engine.is_runner else "a log that it can read"
     match seen.blind_spot:
+        case BlindSpot.PLACEMENT if ended := [model.name for model in seen.models if model.runner_has_ended]:
+            return f"The server lists {listed(ended)}, but its runner has ended. The next request loads it again."
+        case BlindSpot.PLACEMENT if seen.sources.get("api"):
+            return f"Cannot tell whether all of {names} is on the GPU. For that, staygpu needs its API (--api-url)."
+        case BlindSpot.WISH if not seen.container.engine.logs_loads:
+            return f"{names} is on the CPU. If that is on purpose, start it with `-ngl 0`, which staygpu can see."
         case BlindSpot.MODELS:
-            return f"Cannot tell which models it has loaded. For that, staygpu needs its API (--api-url), or {in_view}."
+            return "Cannot tell which models it has loaded. For that, staygpu needs its API (--api-url)."
         case BlindSpot.PLACEMENT:
             return (
                 f"Cannot tell where {names} runs. For that, staygpu needs VRAM by process, which takes an NVIDIA card "

@@ -36,6 +36,7 @@ class Model:
     is_listed: bool = True  # by the API. Otherwise only its runner is known.
     is_current: bool = True  # otherwise this is the last that was known before its sources went silent
     is_settling: bool = False  # it is loading, or the readings that will place it are on their way
+    runner_has_ended: bool = False  # though the API goes on listing it
     loaded_at: float = 0.0  # its runner's start or, failing that, the first sign of it
 
     @property

@@ -36,6 +36,10 @@ class AccessHistory:
         return self.failed is not None and self.failed.access is Access.DENIED
 
     @property
+    def was_ever_denied(self) -> bool:
+        return bool(self._losses)
+
+    @property
     def cannot_tell(self) -> bool:
         return self.probe is not None and self.probe.access is Access.CANNOT_TELL
 

@@ -39,7 +39,7 @@ class LogHistory:
         self.has_access_lines = False
         self.load_ended_at: dict[str | None, float] = {}  # by model, like the next
         self.fault_at: dict[str | None, float] = {}
-        self._began_at = self.load_line_at = 0.0
+        self._began_at = self.load_line_at = self.unloaded_at = 0.0
         # When staygpu read: any line, a reason to probe, a loss, a load that a loss explains, and a load or an unload.
         self.read_at = self.suspected_at = self.loss_at = self.fallback_at = self.changed_at = 0.0
         self.gap_at = 0.0  # when it found that rotation had taken lines unread
@@ -68,7 +68,7 @@ class LogHistory:
             case facts.LoadBegan():
                 self._began_at = at
             case facts.ModelUnloaded():
-                self.changed_at = now
+                self.changed_at, self.unloaded_at = now, at
             case facts.ContextError():
                 counts.context_errors[cuda.label_of(fact.code)] += 1 + fact.repeats
             case facts.CudaInitFailed():

@@ -5,12 +5,14 @@ from dataclasses import replace
 from staygpu_exporter.model.readings import Runner
 
 _SHRUNK = 0.8
+_MOST_GONE = 64
 
 
 class Runners:
     def __init__(self) -> None:
         self.all: tuple[Runner, ...] | None = None  # oldest first; None where its processes are not in view
         self.at = self.changed_at = 0.0
+        self.gone_after: dict[str | None, float] = {}  # by model: the last reading that had its runner
 
     def add(self, runners: tuple[Runner, ...] | None, at: float) -> None:
         before = {(runner.pid, runner.started_at): runner for runner in self.all or ()}
@@ -18,6 +20,8 @@ class Runners:
         followed = sorted((_followed(before.get(key), now[key], at) for key in now), key=lambda each: each.started_at)
         if self.at and (before.keys() != now.keys() or any(runner.shrank_at == at for runner in followed)):
             self.changed_at = at
+        gone = [(old.arguments.model, self.at) for key, old in before.items() if key not in now and runners is not None]
+        self.gone_after = dict([*self.gone_after.items(), *gone][-_MOST_GONE:])
         self.all, self.at = None if runners is None else tuple(followed), at
 
 

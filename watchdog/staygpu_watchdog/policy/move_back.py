@@ -26,7 +26,7 @@ def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Li
         return Decision(
             f"No move is made that cannot be written down: {situation.journal_problem}.", Reason.JOURNAL_FAILED
         )
-    if not all(model.is_listed for model in seen.models if model.name in fault.models) or seen.sources.get("api"):
+    if not any(model.is_listed for model in seen.models if model.name in fault.models) or seen.sources.get("api"):
         return Decision("A move needs the server's API, which does not answer or list the model.", Reason.UNCONFIRMED)
     if hold := over_budget(moves.made, limits.moves_an_hour, 3600, "moves", situation):
         return hold

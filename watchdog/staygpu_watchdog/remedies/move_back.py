@@ -43,7 +43,8 @@ class Moves:
         name, run = seen.container.name, seen.container.run
         earlier = (model for old in self.attempts.entry(name).attempts[-1:] if old.run == run for model in old.models)
         models = as_they_are(
-            (m for m in seen.models if m.name in fault.models), (m for m in earlier if m.name in fault.models)
+            (m for m in seen.models if m.name in fault.models and m.is_listed),
+            (m for m in earlier if m.name in fault.models),
         )
         attempt = Attempt(
             remedy=Remedy.MOVE_BACK,

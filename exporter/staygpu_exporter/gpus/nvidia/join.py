@@ -19,7 +19,8 @@ def join(reading: NvmlReading, owners: Mapping[int, str], runners: Mapping[str, 
     is_complete = bool(reading.host.gpus) and not reading.host.broken_card
     for gpu in reading.host.gpus:
         processes = reading.processes.get(gpu.uuid)
-        is_complete &= processes is not None and (bool(processes) or (gpu.memory_used or 0) < _IDLE_USE)
+        is_idle = gpu.memory_used is not None and gpu.memory_used < _IDLE_USE
+        is_complete &= processes is not None and (bool(processes) or is_idle)
         for pid, size in (processes or {}).items():
             is_complete &= pid in owners
             vram[pid] += size or 0  # WSL2 gives None, and some drivers 0 outside the host's namespace
