@@ -11,7 +11,7 @@
 
 from staygpu_exporter.text import GIB
 from tests.loop.histories import SOURCE_FAILURES
-from tests.loop.ollama import EMBEDDER
+from tests.loop.ollama import EMBEDDER, SIZE
 
 PERIOD = 20  # the probe's interval, and NVML's
 SLOWEST_PERIOD = 90  # the API's while it is idle, and the time to notice that a source has failed
@@ -122,7 +122,8 @@ class Referee:
         has_lines = host.log_driver and not self.events & (SOURCE_FAILURES - {"kill_sidecar"})
         has_vram = host.pid_host and not (host.amd or self.events & {"blind_nvml", "load_on_the_cpu"})
         can_see = host.shell and (has_lines or has_vram) and "slow_probe" not in self.events
-        if seen.state == "ok" or self.slow_runners or self.losses or "forge_a_load" in self.events:
+        will_be_slow = any(each.vram < SIZE and not each.on_cpu_by_request for each in self.box.models.values())
+        if seen.state == "ok" or will_be_slow or self.slow_runners or self.losses or "forge_a_load" in self.events:
             self._unalarmed_at = now
             return
         assert not seen.faults, f"2: a server that was never unwell has a fault: {seen.faults[0].summary}"
