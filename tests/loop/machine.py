@@ -71,6 +71,11 @@ class Machine(Restarter):
                 return server
         raise NotFoundError(f"No such container: {container.name}")
 
+    def _in_its_run(self, container):
+        if (server := self.named(container)).started != container.run.started:
+            raise NotFoundError("that run has ended")
+        return server
+
     def blocks(self, key, waited):
         """Whether a job of the sidecar's is still waiting: a stream for news, or a slow probe for its timeout."""
         if key[0] == "probe":
@@ -97,16 +102,14 @@ class Machine(Restarter):
 
     def log(self, container, since, *, follow):
         """The connection ends once it has given what there is, and the sidecar opens another."""
-        server, first = self.named(container), stamp_of(since // 1000 * 1000 / NANOSECONDS)
-        if server.started != container.run.started:
-            raise NotFoundError("that run has ended")
+        server, first = self._in_its_run(container), stamp_of(since // 1000 * 1000 / NANOSECONDS)
         if server.log_is_broken or not server.log_driver:
             raise SourceError("configured logging driver does not support reading")
         lines = () if server.log_is_stalled else itertools.dropwhile(lambda line: line < first, server.lines)
         return iter([b"", "".join(lines).encode()])
 
     def execute(self, container, script, timeout=0):
-        server = self.named(container)
+        server = self._in_its_run(container)
         server.probes += 1
         if server.probe_is_slow:
             server.timeouts += 1

@@ -25,6 +25,7 @@ from staygpu_exporter.model.readings import Cursor, LogReading
 from staygpu_exporter.runtimes.docker.answers import Details
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_exporter.runtimes.docker.frames import Frames
+from staygpu_exporter.runtimes.docker.runtime import DockerRuntime
 from staygpu_exporter.runtimes.kubernetes.pod import PodSettings, read_pod
 from staygpu_exporter.text import stamp_ns
 from staygpu_watchdog.remedies.restart.preflight import judge_by_nvml
@@ -194,6 +195,12 @@ def test_a_post_that_a_server_may_have_received_goes_to_no_second_address():
     with serving(hang_up) as address, pytest.raises(SourceError):
         ServerApi(None, replace(container(), api_urls=(f"http://{address}",) * 2))("/api/generate", {})
     assert len(posts) == 1
+
+
+def test_what_a_probe_finds_in_a_later_run_is_not_put_down_to_this_one():
+    api = SimpleNamespace(execute=lambda *_: "probed", inspect=lambda _: SimpleNamespace(run=RunId("id", "later")))
+    with pytest.raises(SourceError, match="that run has ended"):
+        DockerRuntime(api, (), {}, watch_all=False).execute(container(), "true")
 
 
 CARD = {"uuid": "GPU-1", "index": 0, "name": "", "driver": ""}

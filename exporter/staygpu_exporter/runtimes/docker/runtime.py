@@ -127,13 +127,19 @@ class DockerRuntime:
         stream = self._api.log(container.name, query, tty=container.tty)
         opened = next(stream)
         # Check the run after opening. A stream ends when its run does, so it then holds no line of a later run.
-        if self._api.inspect(container.name).run != container.run:
-            raise NotFoundError("that run has ended")
+        self._check_run(container)
         yield opened
         yield from stream
 
     def execute(self, container: Container, script: str, timeout: float = 10) -> str:
-        return self._api.execute(container.name, script, timeout)
+        output = self._api.execute(container.name, script, timeout)
+        self._check_run(container)
+        return output
+
+    def _check_run(self, container: Container) -> None:
+        """A call by name can reach a later run."""
+        if self._api.inspect(container.name).run != container.run:
+            raise NotFoundError("that run has ended")
 
     def usage(self, container: Container) -> Usage:
         stats = self._api.call("GET", container_path(container.name, "stats"), {"stream": 0, "one-shot": 1})
