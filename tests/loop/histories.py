@@ -38,27 +38,28 @@ hosts = st.builds(
 )
 
 _MODEL = st.sampled_from(["tiny", "tiny", "other", EMBEDDER])
-_LASTING = st.sampled_from([20, 90, 400, 1200])
+_LASTING = st.sampled_from([20, 90, 400, 1500])
 
 # Each name is a method of Simulation. The number is how often it comes, and the rest are its arguments.
 _OF_THE_SERVER = {
-    "load": (4, _MODEL, st.booleans()),
+    "load": (3, _MODEL, st.booleans()),
     "load_on_the_cpu": (1, _MODEL),
     "ask": (4, _MODEL, st.integers(1, 20)),
     "work": (1, _LASTING),
     "unload": (1, _MODEL),
     "lose": (2,),
     "fall": (2, _MODEL, st.booleans()),
-    "regain": (1,),
-    "hold": (3, st.sampled_from([0, 0, 12, 18, 22.5, 24])),
+    "regain": (2,),
+    "hold": (2, st.sampled_from([0, 0, 12, 18, 24])),
+    "crowd_out": (3, _MODEL, st.booleans(), st.sampled_from([0, 2])),
     "restart": (1,),
 }
 _OF_THE_SOURCES = {
     "rotate_log": (2,),
-    "break_log": (1, _LASTING),
-    "stall_log": (1, _LASTING),
+    "break_log": (2, _LASTING),
+    "stall_log": (2, _LASTING),
     "forge_a_load": (1, _MODEL),
-    "silence_api": (1, _LASTING),
+    "silence_api": (2, _LASTING),
     "slow_probe": (1, _LASTING),
     "blind_nvml": (1, _LASTING),
     "set_clock": (1, st.sampled_from([-1800, 1800, -86400, 21600])),
@@ -69,7 +70,7 @@ SOURCE_FAILURES = frozenset(_OF_THE_SOURCES)
 
 def _histories(events):
     weighted = st.sampled_from([name for name, (weight, *_) in events.items() for _ in range(weight)])
-    waits = st.sampled_from([0, 0, 2, 10, 40, 120, 400])
+    waits = st.sampled_from([10, 0, 2, 10, 40, 120, 400])
     steps = weighted.flatmap(lambda name: st.tuples(waits, st.just(name), *events[name][1:]))
     chapters = st.lists(st.lists(steps, min_size=1, max_size=8), min_size=1, max_size=8)  # longer than one flat list
     return chapters.map(lambda lists: [step for chapter in lists for step in chapter])

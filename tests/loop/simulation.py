@@ -129,6 +129,11 @@ class Simulation:
         if self.host.amd:  # there it is the AMD card that is taken, and NVIDIA's stays empty
             self.machine.held, self.box.room = 0, int((24 - gib) * GIB)
 
+    def crowd_out(self, name, pinned, gib_left):
+        self.unload(name)
+        self.hold(max(self.machine.free() + self.machine.held - gib_left * GIB, 0) / GIB)
+        self.load(name, pinned)
+
     def restart(self):
         self.box.start()
         self.box.busy = False
