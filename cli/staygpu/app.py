@@ -4,7 +4,6 @@ import gc
 import signal
 import time
 from contextlib import closing
-from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -25,6 +24,7 @@ from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.change import Sink
 from staygpu_exporter.model.job import Wanted
 from staygpu_exporter.model.snapshot import Snapshot
+from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.monitor import Monitor
 from staygpu_exporter.observe.observations import WatchSettings
 from staygpu_exporter.web_client import url_of
@@ -45,8 +45,7 @@ _LAST_MESSAGE_WITHIN = 6  # Docker kills ten seconds after its stop signal, and 
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
-class Tuning:
+class Tuning(Value):
     limits: Limits
     interval: float = 5.0
     probe_interval: float = 15.0

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from staygpu_exporter.collect.server_api import ServerApi
 from staygpu_exporter.gpus import Driver
 from staygpu_exporter.gpus.nvidia.driver import NvidiaDriver
 from staygpu_exporter.model.container import Connect
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes import Runtime
 from staygpu_watchdog.remedies.guard.guards import Guard
 from staygpu_watchdog.remedies.guard.systemd import guard_through_systemd
@@ -28,8 +28,7 @@ def runtime_name(target: Target) -> str:
     return "kubernetes" if in_a_pod and (target.restart_marker or not has_docker) else "docker"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Backends:
+class Backends(Value, kw_only=True):
     """Everything outside the process."""
 
     runtime: Runtime

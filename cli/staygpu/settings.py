@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,6 +11,7 @@ import click
 
 from staygpu.notify.sender import Destination
 from staygpu.notify.urls import read_destinations
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.text import duration_text, plain
 from staygpu_watchdog.store.journal_entry import LARGEST_BUDGET
 
@@ -23,8 +23,7 @@ _PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|[smhd]|$)")
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Target:
+class Target(Value, kw_only=True):
     """Which containers to watch, through what, and whom to tell."""
 
     container: tuple[str, ...]

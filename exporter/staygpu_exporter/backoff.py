@@ -1,14 +1,13 @@
 """Exponential back-off."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
 def pause_after(failures: int, first: float, longest: float) -> float:
     return min(first * 2.0 ** min(max(failures - 1, 0), 30), longest)
 
 
-@dataclass
-class Backoff:
+class Backoff(Struct):
     first: float
     longest: float
     failures: int = 0  # in a row

@@ -1,18 +1,16 @@
 """Keeps what has been counted, so that a restart of the sidecar neither repeats a line nor loses an incident."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.numbers import Count
+from staygpu_exporter.model.value import Count, Value
 from staygpu_exporter.storage import StateFile, StoredFile
 
 _MOST_NAMES = 200
 
 
-@dataclass(frozen=True)
-class Counted:
+class Counted(Value):
     """The log position and the incidents that are already in the counters, so that a new sidecar skips them."""
 
     run: tuple[str, str]
@@ -20,13 +18,12 @@ class Counted:
     repeats: Count
     causes: frozenset[Cause]
     # Since format 2. These two counters outlive the sidecar, as it can restart between a short fallback and a scrape.
-    faults: dict[Cause, Count] = field(default_factory=dict)
+    faults: dict[Cause, Count] = {}
     requests_on_cpu: Count = 0
     loss_is_unproven: bool = False  # by any probe; since format 3
 
 
-@dataclass(frozen=True)
-class _CursorsFile:
+class _CursorsFile(Value):
     containers: dict[str, Counted]
 
 

@@ -6,18 +6,16 @@ Wall time is for showing and storing, and is loop time plus the skew.
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from staygpu_exporter.model.numbers import Seconds
+from staygpu_exporter.model.value import Seconds, Value
 
 BOOTED_AT = 4e9  # in loop time
 _LEAST_JUMP = 0.1
 
 
-@dataclass(frozen=True)
-class Boot:
+class Boot(Value):
     """Stored beside wall times, so that they can be read back right after the clock has been set."""
 
     boot: str  # the kernel's id of this boot

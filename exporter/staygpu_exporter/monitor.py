@@ -1,7 +1,6 @@
 """The loop's body. It takes readings from the collector, owns all state, and publishes a Snapshot."""
 
 from collections import Counter
-from dataclasses import replace
 
 from staygpu_exporter.assess.incidents import Incidents
 from staygpu_exporter.checkpoint import Checkpoint
@@ -12,6 +11,7 @@ from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.job import Job, Wanted
 from staygpu_exporter.model.readings import HOST, ContainerUpdated, Cursor, HostReading, Listing, Reading, RunReading
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_exporter.observe.observations import WatchSettings
 from staygpu_exporter.watch import Watch

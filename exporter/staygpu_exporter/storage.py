@@ -4,18 +4,18 @@ import itertools
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 import structlog
 
+from staygpu_exporter.model.value import Value, asdict
 from staygpu_exporter.text import plain
 
 LARGEST_FILE = 2**24
 
-_Content = TypeVar("_Content")
+_Content = TypeVar("_Content", bound=Value)
 
 log = structlog.get_logger()
 
@@ -28,13 +28,11 @@ class NewerFormatError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class _Header:
+class _Header(Value):
     format: Annotated[int, msgspec.Meta(ge=1)]
 
 
-@dataclass(frozen=True)
-class StoredFile(Generic[_Content]):
+class StoredFile(Value, Generic[_Content]):
     """An older format opens through `upgrade`, and through the defaults of the fields that were added since."""
 
     path: Path
@@ -62,7 +60,7 @@ class StoredFile(Generic[_Content]):
         try:
             draft.unlink(missing_ok=True)  # it may be another user's
             with draft.open("xb") as file:
-                file.write(msgspec.json.encode({"format": self.format, **vars(content)}))
+                file.write(msgspec.json.encode({"format": self.format, **asdict(content)}))
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())

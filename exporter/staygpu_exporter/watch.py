@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 from staygpu_exporter.assess.assessment import assess
 from staygpu_exporter.assess.placement import place_models
@@ -17,6 +16,7 @@ from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.job import Job, Wanted
 from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_exporter.observe.log import TimedLoad
 from staygpu_exporter.observe.observations import Observations, WatchSettings

@@ -1,7 +1,5 @@
 """A made-up moment of the sidecar, in which every metric has a value."""
 
-from dataclasses import replace
-
 from staygpu_exporter.engines.catalog import engine_named
 from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.change import Incident
@@ -10,6 +8,7 @@ from staygpu_exporter.model.counts import Counts, Tokens
 from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.readings import Access, Gpu, HostReading, Listing, Probe
 from staygpu_exporter.model.snapshot import Assessment, Model, Snapshot
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import Placement, State
 from staygpu_exporter.text import GIB
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase

@@ -1,13 +1,12 @@
 """Live readings decide where a model is, and `ok` needs them."""
 
-from dataclasses import replace
-
 import pytest
 
 from staygpu.web.page import render_page
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.grant import Grant
 from staygpu_exporter.model.readings import HostReading, Usage
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import GIB
 from tests.loop.ollama import FIRST_CARD_ONLY, NO_CONTEXT, NO_DEVICE, RECORD, ROCM, Loaded, blob_of
 

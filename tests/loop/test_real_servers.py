@@ -1,7 +1,5 @@
 """Ways in which real servers differ from the made-up one, each written into it."""
 
-from dataclasses import replace
-
 import pytest
 
 from staygpu_exporter.engines.ggml.arguments import model_key
@@ -9,6 +7,7 @@ from staygpu_exporter.gpus.nvidia.join import join
 from staygpu_exporter.gpus.nvidia.nvml import NvmlReading
 from staygpu_exporter.model.errors import ForbiddenError
 from staygpu_exporter.model.facts import RunnerArguments
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import GIB, MIB
 from tests.loop.ollama import RECORD, blob_of
 

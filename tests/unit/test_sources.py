@@ -2,7 +2,6 @@
 
 import struct
 from contextlib import suppress
-from dataclasses import replace
 from itertools import dropwhile, pairwise
 from types import SimpleNamespace
 
@@ -22,6 +21,7 @@ from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import ForbiddenError, SourceError
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Cursor, LogReading
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.runtimes.docker.answers import Details
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_exporter.runtimes.docker.frames import Frames

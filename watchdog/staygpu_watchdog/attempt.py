@@ -1,13 +1,12 @@
 """One restart, or one move of models back to the GPU. The values of the enums are stored, and shown in /status."""
 
-from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from staygpu_exporter.model.change import Notice
 from staygpu_exporter.model.container import Dependent, RunId
 from staygpu_exporter.model.engine import Reload
 from staygpu_exporter.model.fault import Cause, Remedy
-from staygpu_exporter.model.numbers import Count, Seconds
+from staygpu_exporter.model.value import Count, Seconds, Value, replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_exporter.text import listed
 
@@ -30,8 +29,7 @@ class Outcome(StrEnum):
     REFUSED = "refused"  # the runtime will not restart this run
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attempt:
+class Attempt(Value, kw_only=True):
     run: RunId  # the one that lost the GPU
     state: State
     began: Seconds
@@ -85,8 +83,7 @@ def holds_turn(attempt: Attempt, now: float) -> bool:
     return attempt.phase is not Phase.STARTING or now - attempt.phase_at < _START_HOLDS_TURN
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttemptChange(Notice):
+class AttemptChange(Notice, kw_only=True):
     """An attempt has begun, has reached a new phase, or has ended."""
 
     attempt: Attempt

@@ -1,13 +1,11 @@
 """Where the guard stands with one run of a container."""
 
-from dataclasses import dataclass
-
 from staygpu_exporter.model.change import Notice
 from staygpu_exporter.model.container import RunId
+from staygpu_exporter.model.value import Value
 
 
-@dataclass(frozen=True, kw_only=True)
-class Guarding:
+class Guarding(Value, kw_only=True):
     holds: bool = False  # systemd lists its devices, and no probe since has been denied
     under_way: bool = False  # it may yet give a lost GPU back, so a restart waits
     problem: str | None = None  # why it is not guarded, and what would change that
@@ -19,8 +17,7 @@ class Guarding:
         return f"Not guarded: {self.problem}." if self.problem else "Not guarded yet."
 
 
-@dataclass(frozen=True, kw_only=True)
-class GuardChange(Notice):
+class GuardChange(Notice, kw_only=True):
     """The guard has given a lost GPU back, or has failed to."""
 
     run: RunId

@@ -1,7 +1,6 @@
 """The loop's second half. It puts each Snapshot to the policy, and sets going what the policy asks for."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 
 from staygpu_exporter.model.change import Notice
@@ -10,6 +9,7 @@ from staygpu_exporter.model.fault import Remedy
 from staygpu_exporter.model.job import Job, Wanted
 from staygpu_exporter.model.readings import WatchdogReading
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_watchdog.attempt import Outcome, Phase, holds_turn
 from staygpu_watchdog.guarding import Guarding

@@ -9,13 +9,12 @@ causes and runs. Each mark has its own caps, so that good news never uses up the
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Literal
 
 from staygpu_exporter.model.change import Incident
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.numbers import Seconds
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
+from staygpu_exporter.model.value import Seconds, Value, replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_watchdog.attempt import Outcome, Phase
 from staygpu_watchdog.policy.decision import ROUTINE_WAITS
@@ -35,16 +34,14 @@ _CAPS = ((3, 3600), (8, DAY))  # for one cause in one container
 _CAP_OF_ALL = (20, 3600)
 
 
-@dataclass(frozen=True)
-class SentMessage:
+class SentMessage(Value):
     """A message that counts against the caps."""
 
     at: Seconds
     about: frozenset[Topic]
 
 
-@dataclass(frozen=True, kw_only=True)
-class News:
+class News(Value, kw_only=True):
     """Of one container."""
 
     name: str

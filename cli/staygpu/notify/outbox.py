@@ -6,7 +6,6 @@ it. Only a kill between that and the next write repeats one. The file knows a UR
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +18,8 @@ from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.errors import SourceError
-from staygpu_exporter.model.numbers import Count, Seconds
 from staygpu_exporter.model.snapshot import Snapshot
+from staygpu_exporter.model.value import Count, Seconds, Value, replace
 from staygpu_exporter.storage import StateFile, StoredFile
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.history import HistoryFile
@@ -33,18 +32,16 @@ _MOST_QUEUED = 200
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
-class _Delivery:
+class _Delivery(Value):
     message: Message
     to: Count
     queued_at: Seconds
 
 
-@dataclass(frozen=True)
-class _OutboxFile:
+class _OutboxFile(Value):
     """Its times are wall times on disk, and loop times in memory."""
 
-    marks: dict[str, Stage] = field(default_factory=dict)  # by the incident's key
+    marks: dict[str, Stage] = {}  # by the incident's key
     told: tuple[SentMessage, ...] = ()
     queue: tuple[_Delivery, ...] = ()
 

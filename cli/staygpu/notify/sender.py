@@ -5,17 +5,18 @@ import os
 import signal
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from staygpu_exporter.model.value import Value, asdict
 
 Kind = Literal["info", "success", "warning", "failure"]
 
 _TIMEOUT = 30
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(Value):
     title: str
     body: str
     kind: Kind = "info"
@@ -27,8 +28,7 @@ class Destination:
     url: str = field(repr=False)  # a secret
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Value):
     reason: str
     is_final: bool = False  # another try would not help, and would repeat the message to the targets that took it
     is_unreachable: bool = False

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.readings import Access, HostReading, Listing, Probe
 from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import Placement
 from staygpu_exporter.storage import DamagedError, NewerFormatError
 from staygpu_exporter.text import listed, plain
@@ -38,8 +38,7 @@ class Mark(StrEnum):
     FAIL = "FAIL"
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(Value):
     mark: Mark
     subject: str
     text: str

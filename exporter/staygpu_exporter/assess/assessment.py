@@ -1,7 +1,6 @@
 """From a run's observations to its state and its faults. `ok` needs no fault and no blind spot."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from staygpu_exporter.assess.activity import activity_of
 from staygpu_exporter.assess.detectors import DETECTORS
@@ -9,6 +8,7 @@ from staygpu_exporter.assess.exposure import is_exposed
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.model.fault import OF_THE_CARD, Cause, Fault
 from staygpu_exporter.model.snapshot import Assessment, BlindSpot
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, WORST_FIRST, Placement, State
 from staygpu_exporter.observe.observations import GRACE, Observations
 

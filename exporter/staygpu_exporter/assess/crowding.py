@@ -1,12 +1,12 @@
 """Detects a model that other holders of VRAM pushed off the card, and sees when the room is back."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Model
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import size_text
 

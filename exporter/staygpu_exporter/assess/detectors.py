@@ -4,7 +4,6 @@ Where two find the same cause, the earlier one in DETECTORS is shown.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from staygpu_exporter.assess.crowding import crowded_out
 from staygpu_exporter.assess.view import View
@@ -12,6 +11,7 @@ from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.readings import Access
 from staygpu_exporter.model.snapshot import Model
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement, State
 
 _FAULTS_LAST = 15 * 60

@@ -5,11 +5,11 @@ been unbroken since.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from staygpu_exporter.interpret.load import Load
 from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.readings import Runner
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import Placement
 from staygpu_exporter.observe.observations import GRACE, Observations
 from staygpu_exporter.observe.served import Listed
@@ -19,8 +19,7 @@ _ALLOCATES_WITHIN, _LONGEST_LOAD = 30, 300  # from a runner's start; the latter 
 _READ_WITHIN = 10  # by then every source has been asked about a change
 
 
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
+class Evidence(Value, kw_only=True):
     served: Served
     is_listed: bool
     runner: Runner | None

@@ -5,12 +5,14 @@ dated to when the fault was first missing.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
 
 from staygpu_exporter.model.change import Incident, IncidentChange
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import WORST_FIRST, Placement, State
 from staygpu_exporter.text import plain
 
@@ -20,12 +22,11 @@ _MOST_UNCLAIMED = 1000
 _NOTICED_WITHIN = 60
 
 
-@dataclass
-class _Run:
-    open: dict[Cause, Incident] = field(default_factory=dict)
-    missing_since: dict[Cause, float] = field(default_factory=dict)
+class _Run(Struct):
+    open: dict[Cause, Incident] = {}
+    missing_since: dict[Cause, float] = {}
     last_slow: Incident | None = None  # of those that have ended
-    unclaimed: list[tuple[float, int]] = field(default_factory=list)  # requests on the CPU
+    unclaimed: list[tuple[float, int]] = []  # requests on the CPU
 
 
 class Incidents:

@@ -1,11 +1,10 @@
 """Where each model really runs. Live readings decide that, and the log says why. `_where` is the rule."""
 
-from dataclasses import replace
-
 from staygpu_exporter.assess.evidence import WHOLE_SHARE, Evidence, evidence_of_models
 from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.snapshot import Model
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.observe.observations import Observations
 

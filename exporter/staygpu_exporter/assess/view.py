@@ -1,16 +1,15 @@
 """What a detector may look at."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import HostReading
 from staygpu_exporter.model.snapshot import Model
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.observe.observations import Observations
 
 
-@dataclass(frozen=True, kw_only=True)
-class View:
+class View(Value, kw_only=True):
     """A detector changes none of it."""
 
     observed: Observations

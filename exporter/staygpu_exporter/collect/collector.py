@@ -1,7 +1,6 @@
 """Keeps asking the sources, through background jobs, and delivers each reading or failure on the loop's thread."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from staygpu_exporter.clock import Clock
@@ -24,6 +23,7 @@ from staygpu_exporter.model.readings import (
     ProbeReading,
     Reading,
 )
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.runtimes import Runtime
 from staygpu_exporter.text import NANOSECONDS
 

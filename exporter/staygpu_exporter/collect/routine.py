@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs, Key
@@ -12,8 +13,7 @@ from staygpu_exporter.model.errors import SourceError
 _Result = TypeVar("_Result")
 
 
-@dataclass(kw_only=True)
-class Routine(Generic[_Result]):
+class Routine(Struct, Generic[_Result], kw_only=True):
     jobs: Jobs
     clock: Clock
     key: Key

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from staygpu_exporter.assess.activity import DOWNLOAD_BYTES_A_SECOND, is_receiving, why_busy
@@ -15,6 +14,7 @@ from staygpu_exporter.model.container import Connect, Container
 from staygpu_exporter.model.engine import Call
 from staygpu_exporter.model.errors import ForbiddenError, SourceError
 from staygpu_exporter.model.readings import Access, ActivityReading, ApiReading, Probe, Usage
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.runtimes import Runtime
 from staygpu_exporter.text import plain
 

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
+
+from msgspec import Struct
 
 from staygpu_exporter.diagnose.decoding import UnreadableError
 from staygpu_exporter.diagnose.exports import unexport
@@ -20,6 +21,7 @@ from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import OF_THE_CARD, Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.installation import Installation
+from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.model.vocabulary import WORST_FIRST, Placement, State
 
 _MOST_EXAMPLES = 3
@@ -43,11 +45,10 @@ class Verdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
-@dataclass
-class FaultGroup:
+class FaultGroup(Struct):
     """Faults with the same cause and advice."""
 
-    examples: list[Fault] = field(default_factory=list)  # the first of each kind of evidence
+    examples: list[Fault] = []  # the first of each kind of evidence
     count: int = 0
     last_line: int = 0
     _lasting: Fault | None = None
@@ -79,15 +80,14 @@ def _kind(evidence: str) -> str:
     return re.sub(r"[\d.]+", "", evidence)[:60]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Diagnosis:
+class Diagnosis(Value, kw_only=True):
     verdict: Verdict
     engine: Engine | None = None
     version: str | None = None
     state: State = State.UNKNOWN
-    context_errors: Mapping[str, int] = field(default_factory=dict)
+    context_errors: Mapping[str, int] = {}
     loads: Sequence[Load] = ()
-    names: Mapping[str, str] = field(default_factory=dict)  # by which users know the models, for their keys
+    names: Mapping[str, str] = {}  # by which users know the models, for their keys
     faults: Sequence[FaultGroup] = ()
     cpu_only: bool = False
     may_be_lost: bool = False  # a hint at the end, which a slow card also gives

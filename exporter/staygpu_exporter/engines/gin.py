@@ -1,7 +1,8 @@
 """Reads gin's access lines, which are written when a response ends."""
 
 import re
-from dataclasses import dataclass
+
+from staygpu_exporter.model.value import Value
 
 # Gin writes to standard output, and the server to standard error. The runtime copies and stamps each by itself, so on
 # a busy host an access line can overtake lines that were written before it. This many seconds cover that.
@@ -20,8 +21,7 @@ _REQUEST = re.compile(
 _PULL = re.compile(r'POST +"/api/(?:pull|create)["?]')  # creating a model pulls its base
 
 
-@dataclass(frozen=True)
-class Requests:
+class Requests(Value):
     seconds: list[float]  # of each inference request
     embeddings: int  # how many of them
     last_line: str | None  # the line of the last one, unless that was the first line

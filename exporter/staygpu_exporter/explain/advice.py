@@ -3,11 +3,11 @@
 Whether to restart is not said here, but by the fault itself. Any advice may hold $words, which `tailor` fills in.
 """
 
-from dataclasses import replace
 from string import Template
 
 from staygpu_exporter.model.fault import Advice, Cause, Fault
 from staygpu_exporter.model.installation import Installation
+from staygpu_exporter.model.value import replace
 
 _PARTICULAR = {
     Advice.NONE: "",
@@ -103,7 +103,7 @@ def _restart_step(installation: Installation) -> str:
         return "Restart the service (`sudo systemctl restart ollama`)"
     if installation.vendor in ("amd", "intel"):
         return "Restart the container (`docker restart NAME`)"
-    return Fault.restart_step
+    return "If `nvidia-smi` works on the host, restart the container (`docker restart NAME`)"
 
 
 def _words(installation: Installation) -> dict[str, str]:

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 from staygpu_exporter.explain.advice import tailor
 from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.fault import Advice, Cause, Fault
 from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.observe.observations import Observations
 from staygpu_exporter.text import size_text
 

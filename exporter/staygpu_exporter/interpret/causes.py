@@ -1,7 +1,5 @@
 """Picks the fault behind a load or an error, in the light of what the run has shown so far."""
 
-from dataclasses import replace
-
 from staygpu_exporter.interpret.fit import misfit
 from staygpu_exporter.interpret.load import Loading
 from staygpu_exporter.interpret.log_faults import error_fault, failure_fault, fault_of, shortage_fault
@@ -10,6 +8,7 @@ from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import GIB
 

@@ -1,12 +1,12 @@
 """Learns from a log's lines whose card it is, and how the server is installed."""
 
 import re
-from dataclasses import replace
 
 from staygpu_exporter.interpret.load import is_gpu
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.installation import Install, Installation, Vendor
+from staygpu_exporter.model.value import replace
 
 _VENDORS: dict[Vendor, re.Pattern[str]] = {
     "amd": re.compile(r"(?i)rocm|amd|radeon"),

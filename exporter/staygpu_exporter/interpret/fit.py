@@ -1,18 +1,16 @@
 """How much VRAM a load needed, and what kept it from being wholly on the GPU."""
 
-from dataclasses import dataclass
-
 from staygpu_exporter.engines import llama_server, ollama
 from staygpu_exporter.interpret.load import Loading, is_gpu
 from staygpu_exporter.interpret.log_faults import USUAL_CONTEXT, fault_of, is_held
 from staygpu_exporter.model.fault import Advice, Cause, Fault
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.text import size_text
 
 _LEAST_CONTEXT, _CONTEXT_STEP = 2048, 1024
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(Value):
     fixed: int  # the weights and the server's reserve
     growing: int  # the KV cache and the compute graph, which grow with the context
     cache: int

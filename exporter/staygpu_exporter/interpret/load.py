@@ -1,18 +1,18 @@
 """One model load: the lines seen so far, and where they put the model."""
 
-from dataclasses import dataclass, field, replace
+from msgspec import Struct, field
 
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry, RunnerArguments
 from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 
 MOST_DEVICES = 64  # a log can name any number of them
 _OF_ONE_MODEL = (facts.Offloaded, facts.Weights, facts.WorkingBuffer, facts.ContextSet)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Load:
+class Load(Value, kw_only=True):
     model: str | None
     title: str | None  # free text from the model file: for people, never for a label
     line: int
@@ -38,8 +38,7 @@ def is_gpu(device: str) -> bool:
     return not device.startswith(("CPU", "BLAS", "AMX")) and not device.endswith("_Host")
 
 
-@dataclass(kw_only=True)
-class Plan:
+class Plan(Struct, kw_only=True):
     """The scheduler's lines. Older servers print them before they start the runner, newer ones after."""
 
     requested_layers: int | None = None
@@ -67,8 +66,7 @@ class Plan:
             self.gpu_layers, self.entry = planned.gpu_layers, entry
 
 
-@dataclass(kw_only=True)
-class Loading:
+class Loading(Struct, kw_only=True):
     line: int
     latest: LogEntry
     at: float | None = None
@@ -78,16 +76,16 @@ class Loading:
     cuda_ready: bool = False
     init_failure: LogEntry | None = None
     no_gpu: LogEntry | None = None
-    cards: dict[str, facts.RunnerCard] = field(default_factory=dict)
+    cards: dict[str, facts.RunnerCard] = {}
     offloaded: facts.Offloaded | None = None
-    loader_weights: dict[str, int] = field(default_factory=dict)
-    summary_weights: dict[str, int] = field(default_factory=dict)
+    loader_weights: dict[str, int] = {}
+    summary_weights: dict[str, int] = {}
     summary_is_estimate: bool = False
-    working_buffers: dict[tuple[str, str], int] = field(default_factory=dict)
+    working_buffers: dict[tuple[str, str], int] = {}
     offloaded_entry: LogEntry | None = None
     overflowing: int = 0
     logged_context: int | None = None
-    backends: set[bool] = field(default_factory=set)  # for each that it loaded, whether that is a GPU's
+    backends: set[bool] = set()  # for each that it loaded, whether that is a GPU's
     backend_entry: LogEntry | None = None
     wishes_gpu: bool | None = None
     in_draft: bool = False

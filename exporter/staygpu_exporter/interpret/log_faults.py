@@ -4,7 +4,6 @@ import math
 import re
 import string
 from collections.abc import Mapping
-from dataclasses import replace
 
 from staygpu_exporter.engines import cuda, llama_server
 from staygpu_exporter.engines.catalog import scanner
@@ -12,6 +11,7 @@ from staygpu_exporter.interpret.load import Loading
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import GIB, integer_in, plain, size_text, sizes_in
 
 USUAL_CONTEXT = 4096  # a context up to this is never blamed

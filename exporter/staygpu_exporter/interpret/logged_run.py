@@ -1,6 +1,6 @@
 """One run of a server, as its log tells it."""
 
-from dataclasses import dataclass, field, replace
+from msgspec import Struct
 
 from staygpu_exporter.interpret.load import MOST_DEVICES, Load, Loading
 from staygpu_exporter.interpret.log_faults import fault_of
@@ -8,10 +8,10 @@ from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.installation import Vendor
+from staygpu_exporter.model.value import replace
 
 
-@dataclass(kw_only=True)
-class LoggedRun:
+class LoggedRun(Struct, kw_only=True):
     """What the log has shown since the server started."""
 
     start_is_logged: bool = False
@@ -21,7 +21,7 @@ class LoggedRun:
     had_gpu: bool = False  # by any line
     had_cuda: bool = False
     only_cpu_runners: LogEntry | None = None
-    card_sizes: dict[str, int] = field(default_factory=dict)  # by name
+    card_sizes: dict[str, int] = {}  # by name
     cards_size: int = 0  # of them all
     default_context: int | None = None
     discovery_problem: Fault | None = None
@@ -33,9 +33,9 @@ class LoggedRun:
     loss: Fault | None = None
     fell_back: bool = False
     refresh_failed: bool = False  # since the last load on the GPU
-    other_children: dict[str | None, Loading] = field(default_factory=dict)  # a router's loads can overlap
-    loads: dict[str | None, Load] = field(default_factory=dict)  # the latest of each model, oldest first
-    faults: dict[str | None, Fault] = field(default_factory=dict)  # by model
+    other_children: dict[str | None, Loading] = {}  # a router's loads can overlap
+    loads: dict[str | None, Load] = {}  # the latest of each model, oldest first
+    faults: dict[str | None, Fault] = {}  # by model
 
     def note_gpu(self, gpu: facts.GpuDiscovered) -> None:
         self.discovered_gpu, self.had_gpu, self.had_cuda = True, True, self.had_cuda or gpu.cuda

@@ -4,7 +4,6 @@
 """
 
 import re
-from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from staygpu_exporter.interpret.causes import (
@@ -24,6 +23,7 @@ from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault
 from staygpu_exporter.model.installation import Installation
+from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 
 _MOST_MODELS = 64  # a log can name any number of them
@@ -34,8 +34,7 @@ _NOT_YET_SHOWN = Engine(name="", is_known=False, runs_llama_cpp=True)
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Revision:
+class Revision(Value):
     """A later line has shown what an earlier fault really was, or that it was none of its own."""
 
     old: Fault

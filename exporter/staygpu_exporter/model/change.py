@@ -1,31 +1,28 @@
 """Something worth telling. Each step of the loop hands its changes to every sink."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Literal
 
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.numbers import Count, Seconds
+from staygpu_exporter.model.value import Count, Seconds, Value
 from staygpu_exporter.model.vocabulary import State
 
 
-class Change:
+class Change(Value):
     pass
 
 
-@dataclass(frozen=True, kw_only=True)
-class Notice(Change):
+class Notice(Change, kw_only=True):
     """A line for the sidecar's own log."""
 
     text: str
     level: Literal["info", "warning", "error"] = "info"
     container: str | None = None
-    details: Mapping[str, object] = field(default_factory=dict)
+    details: Mapping[str, object] = {}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Incident:
+class Incident(Value, kw_only=True):
     """A time during which one run of a container had one fault.
 
     Its times are wall times by the clock as it stood at its start, so their differences hold if the clock is set.
@@ -53,7 +50,6 @@ class Incident:
         return f"{self.run.container[:12]}/{self.cause}/{self.began}"
 
 
-@dataclass(frozen=True)
 class IncidentChange(Change):
     """An incident has begun, has changed, or has ended."""
 

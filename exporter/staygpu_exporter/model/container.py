@@ -1,30 +1,27 @@
 """A watched container, in one run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from staygpu_exporter.model.engine import Call, Engine
 from staygpu_exporter.model.grant import Grant, Platform
+from staygpu_exporter.model.value import Value
 
 
-@dataclass(frozen=True)
-class RunId:
+class RunId(Value):
     """One run of one container. Observations are dropped when the container starts again."""
 
     container: str  # survives a restart, and changes when the container is created again
     started: str
 
 
-@dataclass(frozen=True)
-class Dependent:
+class Dependent(Value):
     """A container that shares a namespace with another's run, and so is cut off by that one's restart."""
 
     name: str
     may_restart: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Container:
+class Container(Value, kw_only=True):
     name: str
     run: RunId
     running: bool
@@ -43,8 +40,8 @@ class Container:
     mode: str | None = None  # from its label
     unrestartable: str | None = None  # the reason
     stops_within: float = 25.0  # seconds from asking for a restart to the end of the run
-    grant: Grant = field(default_factory=Grant)
-    platform: Platform = field(default_factory=Platform)
+    grant: Grant = Grant()
+    platform: Platform = Platform()
     pid: int = 0  # of its first process, on the host
     only_by_watch_all: bool = False
     doubtful_label: str | None = None  # a value of staygpu.watch that is neither yes nor no

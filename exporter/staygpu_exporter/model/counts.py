@@ -3,18 +3,18 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
 
 from staygpu_exporter.model.facts import Timing
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.numbers import Count, Seconds
+from staygpu_exporter.model.value import Count, Seconds, Value, field, replace
 from staygpu_exporter.model.vocabulary import Placement
 
 _REQUEST_BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
-@dataclass(frozen=True)
-class Histogram:
+class Histogram(Value):
     bounds: tuple[Seconds, ...]
     within: tuple[Count, ...]  # how many values were at most each bound
     count: Count = 0
@@ -34,19 +34,17 @@ class Histogram:
         return Histogram(self.bounds, within, self.count + len(ordered), self.total + sum(ordered))
 
 
-@dataclass(frozen=True)
-class Tokens:
+class Tokens(Value):
     count: int = 0
     seconds: float = 0.0
 
 
-@dataclass(kw_only=True)
-class Counts:
+class Counts(Struct, kw_only=True):
     context_errors: Counter[str] = field(default_factory=lambda: Counter({"800": 0}))
     init_failures: int = 0
     loads: Counter[Placement] = field(default_factory=Counter)
     faults: Counter[Cause] = field(default_factory=Counter)
-    requests: Histogram = field(default_factory=lambda: Histogram.empty(_REQUEST_BOUNDS))
+    requests: Histogram = Histogram.empty(_REQUEST_BOUNDS)
     requests_on_cpu: int = 0
     prompt: Tokens | None = None  # None until the log has had a timing line
     generated: Tokens | None = None

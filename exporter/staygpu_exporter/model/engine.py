@@ -1,11 +1,11 @@
 """A server's program: its log dialect, its API and its runners."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.rules import Rule
+from staygpu_exporter.model.value import Value
 
 Environment = Mapping[str, str]
 Request = tuple[str, Mapping[str, Any]]  # a path, and the body to post
@@ -17,8 +17,7 @@ class Call(Protocol):
     def __call__(self, path: str, body: Mapping[str, Any] | None = None, timeout: float = ...) -> Any: ...
 
 
-@dataclass(frozen=True, kw_only=True)
-class Served:
+class Served(Value, kw_only=True):
     """A model that the server's API lists as loaded."""
 
     name: str
@@ -35,8 +34,7 @@ class Served:
     embeds_only: bool = False
 
 
-@dataclass(frozen=True)
-class Reload:
+class Reload(Value):
     """A model to load again, as it was."""
 
     name: str
@@ -44,8 +42,7 @@ class Reload:
     pinned: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Api:
+class Api(Value, kw_only=True):
     port: Callable[[str, Environment], int]  # from the container's command and environment
     # Must call nothing that loads or wakes a model. The dictionary is its own, to keep notes in for one run.
     loaded_models: Callable[[Call, dict[str, Any]], list[Served]]
@@ -54,8 +51,7 @@ class Api:
     unload_waits: bool = False  # the server lets running requests finish first
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Engine:
+class Engine(Value, kw_only=True, eq=False):
     """Only the name is required. A container is probed and its VRAM is measured, whatever its engine."""
 
     name: str  # for /status and the label staygpu.engine

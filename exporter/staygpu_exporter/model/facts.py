@@ -1,18 +1,17 @@
 """What a log line can say. Rules make these, and `interpret.server_log` folds them into loads and faults."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.installation import Vendor
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.text import stamp_seconds
 
 if TYPE_CHECKING:
     from staygpu_exporter.model.engine import Engine
 
 
-@dataclass(frozen=True)
-class RunnerArguments:
+class RunnerArguments(Value):
     model: str | None = None
     context: int | None = None  # for one request
     cpu_requested: bool = False
@@ -21,7 +20,7 @@ class RunnerArguments:
     cpu_build: bool = False  # older releases of Ollama have a runner for each backend
 
 
-class Fact:
+class Fact(Value):
     """By itself, a line that shows only which engine wrote the log."""
 
 
@@ -29,24 +28,20 @@ class LoadFact(Fact):
     """A line that belongs to the load under way."""
 
 
-@dataclass(frozen=True)
 class ServerStarted(Fact):
     version: str | None = None
     routes_to_children: bool = False  # each child then logs as if a server had started
 
 
-@dataclass(frozen=True)
 class VersionShown(Fact):
     version: str
 
 
-@dataclass(frozen=True)
 class Configured(Fact):
     cpu_only: bool
     fingerprint: int | None = None  # of all its settings
 
 
-@dataclass(frozen=True)
 class GpuDiscovered(Fact):
     cuda: bool
     name: str
@@ -55,7 +50,6 @@ class GpuDiscovered(Fact):
     integrated: bool = False
 
 
-@dataclass(frozen=True)
 class DiscoveryProblem(Fact):
     """Matters only if discovery then finds no other GPU."""
 
@@ -68,7 +62,6 @@ class DiscoveryProblem(Fact):
     detail: str = ""
 
 
-@dataclass(frozen=True)
 class DefaultContext(Fact):
     context: int | None
 
@@ -85,20 +78,17 @@ class RefreshFailed(Fact):
     """A healthy but slow card gives this too, so it is only a reason to probe."""
 
 
-@dataclass(frozen=True)
 class ContextError(Fact):
     code: int
     repeats: int = 0  # of error 800, on the lines that follow, one each
 
 
-@dataclass(frozen=True)
 class CudaError(Fact):
     """An error that aborts a runner."""
 
     code: int | None
 
 
-@dataclass(frozen=True)
 class GpuError(Fact):
     """An error of any vendor's library whose text gives its cause away."""
 
@@ -113,7 +103,6 @@ class RunsAsAService(Fact):
     pass
 
 
-@dataclass(frozen=True)
 class ModelNamed(Fact):
     """The name by which users know a model. Without `key`, it is the model that has just been loaded."""
 
@@ -121,24 +110,20 @@ class ModelNamed(Fact):
     key: str | None = None
 
 
-@dataclass(frozen=True)
 class RunnerDied(Fact):
     pass
 
 
-@dataclass(frozen=True)
 class AccessLines(Fact):
     """One or more of gin's lines. They are most of a log, so they stay text until someone needs them."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class RequestSeen(Fact):
     ended: bool
 
 
-@dataclass(frozen=True)
 class Timing(Fact):
     of_the_prompt: bool  # otherwise of the answer
     tokens: int
@@ -153,7 +138,6 @@ class ModelUnloaded(Fact):
     pass
 
 
-@dataclass(frozen=True)
 class LoadBegan(Fact):
     arguments: RunnerArguments
     new_process: bool = True  # otherwise the runner's earlier lines belong to this load
@@ -164,7 +148,6 @@ class LoadFinished(Fact):
     pass
 
 
-@dataclass(frozen=True)
 class LoadFailed(Fact):
     error: str = ""
     model: str | None = None
@@ -174,8 +157,7 @@ class LoadAbandoned(Fact):
     """The client left. The error that follows is no fault."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Planned(LoadFact):
+class Planned(LoadFact, kw_only=True):
     """What the scheduler means to do. It still plans for a GPU that is gone."""
 
     cuda: bool = False
@@ -191,41 +173,34 @@ class Planned(LoadFact):
     weights: int | None = None
 
 
-@dataclass(frozen=True)
 class HostMemory(LoadFact):
     free_with_swap: int
 
 
-@dataclass(frozen=True)
 class HostMemoryShort(LoadFact):
     required: int | None = None
     available: int | None = None
 
 
-@dataclass(frozen=True)
 class ModelTitle(LoadFact):
     title: str
 
 
-@dataclass(frozen=True)
 class BackendLoaded(LoadFact):
     is_gpu: bool
     none_found: bool = False  # not even the CPU's library, so the installation is incomplete
 
 
-@dataclass(frozen=True)
 class DeviceWished(LoadFact):
     """ONNX Runtime names the device that it will try, and says more only if that fails."""
 
     is_gpu: bool
 
 
-@dataclass(frozen=True)
 class ContextSet(LoadFact):
     context: int
 
 
-@dataclass(frozen=True)
 class Overflowing(LoadFact):
     """So many layers of a mixture of experts count as offloaded, though their experts are in RAM."""
 
@@ -244,12 +219,10 @@ class CudaReady(LoadFact):
     pass
 
 
-@dataclass(frozen=True)
 class CudaInitFailed(LoadFact):
     code: int | None
 
 
-@dataclass(frozen=True)
 class RunnerHasNoGpu(LoadFact):
     """A later RunnerCard in the same load cancels it."""
 
@@ -257,7 +230,6 @@ class RunnerHasNoGpu(LoadFact):
     vendor: Vendor | None = None  # of the backend that searched
 
 
-@dataclass(frozen=True)
 class RunnerCard(LoadFact):
     device: str
     name: str
@@ -265,13 +237,11 @@ class RunnerCard(LoadFact):
     total: int | None = None
 
 
-@dataclass(frozen=True)
 class Offloaded(LoadFact):
     gpu_layers: int
     layers: int
 
 
-@dataclass(frozen=True)
 class Weights(LoadFact):
     device: str
     size: int
@@ -282,7 +252,6 @@ class SummaryIsEstimate(LoadFact):
     """With this runner, Ollama prints its summary of the weights before loading any."""
 
 
-@dataclass(frozen=True)
 class WorkingBuffer(LoadFact):
     """The context cache or the compute graph."""
 
@@ -291,7 +260,6 @@ class WorkingBuffer(LoadFact):
     size: int
 
 
-@dataclass(frozen=True)
 class AllocationFailed(LoadFact):
     device: str | None = None
     size: int | None = None

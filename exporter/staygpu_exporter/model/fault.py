@@ -1,8 +1,8 @@
 """What can be wrong with a container. The policy, /status, `doctor` and `diagnose` all read this one value."""
 
-from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import State
 
 
@@ -77,8 +77,7 @@ class Advice(Enum):
     RELOAD_BY_HAND = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fault:
+class Fault(Value, kw_only=True):
     cause: Cause
     detail: str = ""  # what is known beyond the meaning of its cause
     held_now: str = ""  # who holds the card at this moment
@@ -97,7 +96,7 @@ class Fault:
     evidence: str = ""  # the line or the reading that shows it
     line: int = 0
     repeats: int = 0  # how many of the lines that follow say the same
-    restart_step: str = "If `nvidia-smi` works on the host, restart the container (`docker restart NAME`)"
+    restart_step: str = ""  # how to restart it, in words that fit its installation
 
     @property
     def what_happened(self) -> str:

@@ -1,16 +1,16 @@
 """How a container gets its NVIDIA GPU, and what runs it."""
 
 import re
-from dataclasses import dataclass
 from typing import Literal
+
+from staygpu_exporter.model.value import Value
 
 CONTROL_NODE = "/dev/nvidiactl"
 GPU_NODES = ("/dev/nvidia", "/dev/dri")  # how their paths start
 CARD_NODE = re.compile(r"/dev/nvidia(\d{1,3})")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Platform:
+class Platform(Value, kw_only=True):
     """What runs the containers. A field is empty where the runtime does not say."""
 
     name: Literal["docker", "podman", "kubernetes"] = "docker"
@@ -21,16 +21,14 @@ class Platform:
     has_cdi_gpus: bool = False  # the daemon has found NVIDIA's CDI file
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(Value):
     """A mount under /dev in a container."""
 
     source: str  # its path within its own file system, so /nvidia0 for the host's /dev/nvidia0
     target: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Grant:
+class Grant(Value, kw_only=True):
     """NVIDIA's hook grants nodes behind the runtime's back. Only those can be lost, and only it mounts them."""
 
     by_hook: bool = False  # it asks with --gpus or NVIDIA's runtime, which a newer Docker may serve through CDI
@@ -48,8 +46,7 @@ class Grant:
         return self.by_hook or self.by_cdi or CONTROL_NODE in self.named
 
 
-@dataclass(frozen=True, kw_only=True)
-class Exposure:
+class Exposure(Value, kw_only=True):
     """Whether the host can take a container's GPU away, and how to stop that for good."""
 
     is_exposed: bool = False

@@ -1,14 +1,14 @@
 """What a server runs on, as far as its advice depends on that."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from staygpu_exporter.model.value import Value
 
 Vendor = Literal["nvidia", "amd", "intel", "apple"]
 Install = Literal["container", "service", "windows", "mac"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Installation:
+class Installation(Value, kw_only=True):
     """None where nothing has shown it."""
 
     vendor: Vendor | None = None

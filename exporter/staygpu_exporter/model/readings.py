@@ -1,13 +1,13 @@
 """What the sources report. Everything here is frozen, so it can cross threads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import StrEnum
 
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.facts import LogEntry, RunnerArguments
 from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.value import Value
 
 HOST = "(host)"  # holds the VRAM of processes outside containers
 
@@ -19,8 +19,7 @@ class Access(StrEnum):
     CANNOT_TELL = "cannot_tell"
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(Value):
     access: Access
     detail: str = ""
     at: float = 0.0  # when it began
@@ -32,8 +31,7 @@ class Probe:
         return None if self.access is Access.CANNOT_TELL else self.access is Access.OPEN
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(Value):
     """A container's counters at one moment."""
 
     cpu_seconds: Mapping[int, float]  # by process
@@ -42,8 +40,7 @@ class Usage:
     sent_bytes: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Gpu:
+class Gpu(Value, kw_only=True):
     """A reading that the card does not give is None."""
 
     uuid: str
@@ -58,8 +55,7 @@ class Gpu:
     power: float | None = None
 
 
-@dataclass(frozen=True)
-class Runner:
+class Runner(Value):
     """A process that runs a model. Its pid and its start tell it from every other."""
 
     pid: int
@@ -70,25 +66,23 @@ class Runner:
     shrank_at: float = 0.0  # when it last gave up much of its VRAM
 
 
-@dataclass(frozen=True)
-class Cursor:
+class Cursor(Value):
     """A place in a log."""
 
     stamp: int = 0  # in nanoseconds
     repeats: int = 0  # lines read since the first one with that timestamp, itself included
 
 
-class Reading:
+class Reading(Value):
     """The base class. A bare one carries nothing, and only wakes the loop."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Listing(Reading):
+class Listing(Reading, kw_only=True):
     """The runtime's answer, or its problem."""
 
     at: float = 0.0  # when it was asked
     watched: tuple[Container, ...] = ()
-    names: Mapping[str, str] = field(default_factory=dict)  # of every container, by id
+    names: Mapping[str, str] = {}  # of every container, by id
     own: Container | None = None  # the sidecar's
     own_comes_back: bool = False  # the runtime would start the sidecar again if it exited
     left_out: tuple[str, ...] = ()  # the running containers that have an NVIDIA GPU and are not watched
@@ -98,21 +92,19 @@ class Listing(Reading):
     problem: str | None = None
 
 
-@dataclass(frozen=True)
 class ContainerUpdated(Reading):
     """Someone changed a container's limits, which takes the GPU from it."""
 
     name: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class HostReading(Reading):
+class HostReading(Reading, kw_only=True):
     """NVML and the process table at one moment."""
 
     at: float = 0.0
     gpus: tuple[Gpu, ...] = ()
-    holders: Mapping[tuple[str, str], int] = field(default_factory=dict)  # bytes by container id (or HOST) and GPU
-    runners: Mapping[str, tuple[Runner, ...]] = field(default_factory=dict)  # by id, for the containers in view
+    holders: Mapping[tuple[str, str], int] = {}  # bytes by container id (or HOST) and GPU
+    runners: Mapping[str, tuple[Runner, ...]] = {}  # by id, for the containers in view
     containers: frozenset[str] = frozenset()  # the ids of those whose processes were looked for
     xids: tuple[tuple[str, int], ...] = ()  # new ones, by GPU
     problem: str | None = None
@@ -122,18 +114,15 @@ class HostReading(Reading):
     own_access_lost: bool = False
 
 
-@dataclass(frozen=True)
 class RunReading(Reading):
     run: RunId
 
 
-@dataclass(frozen=True)
 class LogReading(RunReading):
     entries: tuple[LogEntry, ...]
     cursor: Cursor | None  # None for lines that were counted before, and only rebuild the state
 
 
-@dataclass(frozen=True)
 class LogStatus(RunReading):
     """The backlog has been read, or it cannot be."""
 
@@ -141,12 +130,10 @@ class LogStatus(RunReading):
     missed_lines: bool = False  # rotation took some between two connections
 
 
-@dataclass(frozen=True)
 class ProbeReading(RunReading):
     probe: Probe
 
 
-@dataclass(frozen=True)
 class WatchdogReading(RunReading):
     """What the watchdog has learnt."""
 
@@ -155,14 +142,12 @@ class WatchdogReading(RunReading):
     failed_move_at: float = 0.0  # when its last move began, if that failed
 
 
-@dataclass(frozen=True)
 class ApiReading(RunReading):
     at: float
     models: tuple[Served, ...] | None
     problem: str | None = None
 
 
-@dataclass(frozen=True)
 class ActivityReading(RunReading):
     """Whether the server was working between two moments."""
 

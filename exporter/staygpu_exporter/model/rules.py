@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from staygpu_exporter.model.facts import Fact
+from staygpu_exporter.model.value import Value
 
 Fields = defaultdict[str, str]  # a missing key reads as ""
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(Value):
     """Raw output. The pattern starts with a literal, which keeps the scan fast, and matches no line break. A `|` in
     it must be inside a group.
 
@@ -22,8 +21,7 @@ class Line:
     sample: str
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(Value):
     """A `level=... msg=...` record whose msg starts with the pattern. `fact` gets the record's fields."""
 
     pattern: str

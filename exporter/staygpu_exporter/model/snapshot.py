@@ -1,7 +1,6 @@
 """What the monitor publishes. Nothing in it changes afterwards, so any thread may read it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from staygpu_exporter.model.change import Change
@@ -10,11 +9,11 @@ from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.grant import Exposure
 from staygpu_exporter.model.readings import HostReading, Listing, Probe
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import Placement, State
 
 
-@dataclass(frozen=True, kw_only=True)
-class Model:
+class Model(Value, kw_only=True):
     name: str
     placement: Placement
     key: str | None = None  # as the log names it
@@ -54,8 +53,7 @@ class Model:
         return self.placement is Placement.CPU and self.meant_for_the_gpu
 
 
-@dataclass(frozen=True, kw_only=True)
-class Activity:
+class Activity(Value, kw_only=True):
     busy: str | None = None  # why
     quiet: bool = False  # just measured. Where neither is set, nobody has looked.
     holds_model: bool = False  # or may, where nothing can tell
@@ -74,8 +72,7 @@ class BlindSpot(Enum):
     WISH = auto()  # why a model is not wholly on the GPU
 
 
-@dataclass(frozen=True, kw_only=True)
-class Assessment:
+class Assessment(Value, kw_only=True):
     container: Container
     state: State
     blind_spot: BlindSpot | None = None
@@ -90,14 +87,14 @@ class Assessment:
     holders: tuple[tuple[str, int], ...] = ()  # of its cards while it has a fault, by name and bytes, largest first
     probe: Probe | None = None
     failed_probe: Probe | None = None  # the last that could tell, unless it opened the GPU
-    exposure: Exposure = field(default_factory=Exposure)
+    exposure: Exposure = Exposure()
     lost_at: float | None = None  # when this run was first seen without its GPU, if it still is
     was_updated: bool = False  # someone ran `docker update` on this run
     expects_gpu: bool = True
     has_gpu: bool | None = None
     activity: Activity = Activity()
     version: str | None = None
-    sources: Mapping[str, str | None] = field(default_factory=dict)  # each one's problem, once it has been tried
+    sources: Mapping[str, str | None] = {}  # each one's problem, once it has been tried
 
     @property
     def causes(self) -> frozenset[Cause]:
@@ -107,16 +104,15 @@ class Assessment:
         return next((fault for fault in self.faults if fault.remedy is remedy), None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
+class Snapshot(Value, kw_only=True):
     at: float = 0.0  # in loop time, like every time here but those of an Incident and a Container
     skew: float = 0.0
     listing: Listing | None = None  # None until the source has first answered
     host: HostReading | None = None
-    holders: Mapping[tuple[str, str], int] = field(default_factory=dict)  # bytes by container name and GPU
-    xids: Mapping[tuple[str, int], int] = field(default_factory=dict)  # counts by GPU and code
+    holders: Mapping[tuple[str, str], int] = {}  # bytes by container name and GPU
+    xids: Mapping[tuple[str, int], int] = {}  # counts by GPU and code
     assessments: tuple[Assessment, ...] = ()
-    counts: Mapping[str, Counts] = field(default_factory=dict)  # of the containers whose backlog has been read
+    counts: Mapping[str, Counts] = {}  # of the containers whose backlog has been read
     changes: tuple[Change, ...] = ()  # since the last snapshot
 
     def wall(self, at: float | None) -> float | None:

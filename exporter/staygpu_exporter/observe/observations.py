@@ -1,12 +1,11 @@
 """What the sources have shown of one run of one container. Each part is written by one kind of reading alone."""
 
-from dataclasses import dataclass
-
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Fault
 from staygpu_exporter.model.readings import ActivityReading, ApiReading, HostReading, Runner, WatchdogReading
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import Placement
 from staygpu_exporter.observe.access import AccessHistory
 from staygpu_exporter.observe.log import LogHistory, TimedLoad
@@ -23,8 +22,7 @@ _LOGGED_WITHIN = 20
 _LONGEST_GAP = 2  # between two samples of one quiet stretch
 
 
-@dataclass(frozen=True)
-class WatchSettings:
+class WatchSettings(Value):
     interval: float = 5.0
     probe_interval: float = 15.0
     trust_log: bool = False

@@ -1,8 +1,7 @@
 """The processes that run a container's models, and the VRAM that each holds."""
 
-from dataclasses import replace
-
 from staygpu_exporter.model.readings import Runner
+from staygpu_exporter.model.value import replace
 
 _SHRUNK = 0.8
 _MOST_GONE = 64

@@ -1,10 +1,10 @@
 """The models that a run's API lists."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.readings import ApiReading
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.observe.log import LogHistory
 
 _FAILURES_THAT_COUNT = 3  # one slow or failed poll means nothing
@@ -12,8 +12,7 @@ _ANSWER_LASTS = 120
 _MOST_GONE = 64
 
 
-@dataclass(frozen=True)
-class Listed:
+class Listed(Value):
     served: Served
     since: float = 0.0  # 0 if it was there at the first poll
     expires_at: float | None = None  # in loop time

@@ -1,7 +1,6 @@
 """Each rule of the policy, on plain values."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
@@ -12,6 +11,7 @@ from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.readings import Access, Probe
 from staygpu_exporter.model.snapshot import Activity, Assessment
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.policy.decision import Decision, Limits, Preflight, Reason, Situation

@@ -2,7 +2,6 @@
 
 import socket
 import threading
-from dataclasses import replace
 
 import pytest
 
@@ -10,6 +9,7 @@ from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.grant import Grant, Mount
+from staygpu_exporter.model.value import replace
 from staygpu_watchdog.remedies.guard import systemd
 from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError, devices_to_allow
 

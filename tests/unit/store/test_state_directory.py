@@ -4,7 +4,6 @@ import json
 import math
 import re
 import shutil
-from dataclasses import replace
 
 import msgspec
 import pytest
@@ -18,6 +17,7 @@ from staygpu_exporter.checkpoint import Checkpoint
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.engine import Reload
 from staygpu_exporter.model.fault import Cause, Remedy
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_exporter.storage import DamagedError, NewerFormatError
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase, change_to

@@ -1,11 +1,11 @@
 """What the policy is told, and what it answers."""
 
-from dataclasses import dataclass, field
 from enum import StrEnum
 
 from staygpu_exporter.backoff import pause_after
 from staygpu_exporter.model.fault import Remedy
 from staygpu_exporter.model.job import Job
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.text import time_text
 from staygpu_watchdog.store.journal_entry import JournalEntry
 from staygpu_watchdog.store.pause import Pause
@@ -33,8 +33,7 @@ class Reason(StrEnum):
 ROUTINE_WAITS = (None, Reason.BUSY, Reason.QUEUED)  # they end by themselves, and soon
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
+class Limits(Value, kw_only=True):
     mode: str = "restart"
     trust_log: bool = False
     drain_timeout: float = 120.0
@@ -47,8 +46,7 @@ class Limits:
     moves_an_hour: int = 6
 
 
-@dataclass(frozen=True)
-class Preflight:
+class Preflight(Value):
     """Whether a container that starts now would get the GPU."""
 
     passed: bool | None  # None where nothing can tell
@@ -62,16 +60,15 @@ class Preflight:
         return situation.now >= due or self.at < situation.pause.resumed_at
 
 
-@dataclass(frozen=True, kw_only=True)
-class Situation:
+class Situation(Value, kw_only=True):
     """Everything beyond the container's own assessment."""
 
     now: float
     skew: float = 0.0
-    restarts: JournalEntry = field(default_factory=JournalEntry)
-    moves: JournalEntry = field(default_factory=JournalEntry)
+    restarts: JournalEntry = JournalEntry()
+    moves: JournalEntry = JournalEntry()
     guard_under_way: bool = False
-    pause: Pause = field(default_factory=Pause)
+    pause: Pause = Pause()
     journal_problem: str | None = None
     preflight: Preflight | None = None
     discovery: Preflight | None = None  # whether a trial of the same server finds a card
@@ -91,8 +88,7 @@ class Situation:
         )
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Value):
     why: str
     held: Reason | None = None
     jobs: tuple[Job, ...] = ()

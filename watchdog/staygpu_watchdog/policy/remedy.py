@@ -1,9 +1,8 @@
 """Picks the mildest remedy for a container, and has that remedy's own policy decide."""
 
-from dataclasses import replace
-
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.value import replace
 from staygpu_watchdog.attempt import Outcome, describe_attempt, holds_turn
 from staygpu_watchdog.policy.decision import Decision, Limits, Reason, Situation
 from staygpu_watchdog.policy.late_driver import decide_trial

@@ -4,13 +4,12 @@ Invariants: no restart without a proof from a probe or a trial (or --trust-log),
 no wait without a reason.
 """
 
-from dataclasses import replace
-
 from staygpu_exporter.backoff import pause_after
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_exporter.text import duration_text, listed
 from staygpu_watchdog.attempt import Outcome

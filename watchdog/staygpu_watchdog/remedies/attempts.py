@@ -1,7 +1,6 @@
 """What the journalled remedies share: an attempt is written before it begins, and again at each step."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeVar
 
 from staygpu_exporter.clock import Clock
@@ -9,6 +8,7 @@ from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.change import Change
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.fault import Remedy
+from staygpu_exporter.model.value import replace
 from staygpu_watchdog.attempt import Attempt, change_to
 from staygpu_watchdog.store.journal import Journal
 from staygpu_watchdog.store.journal_entry import JournalEntry

@@ -8,7 +8,6 @@ pin even while requests keep the model loaded. Both calls can be repeated safely
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from staygpu_exporter.clock import Clock
@@ -18,6 +17,7 @@ from staygpu_exporter.model.engine import Api, Call
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Assessment, Model, Snapshot
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import listed, plain
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase

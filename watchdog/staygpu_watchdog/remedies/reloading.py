@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from staygpu_exporter.model.engine import Api, Call, Reload
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.snapshot import Model
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import plain
 
 RELOAD_WITHIN = 300

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from staygpu_exporter.clock import BOOTED_AT, Boot, Clock
 from staygpu_exporter.model.change import Change, Incident, IncidentChange
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.fault import Cause, Remedy
-from staygpu_exporter.model.numbers import Seconds
+from staygpu_exporter.model.value import Seconds, Value, replace
 from staygpu_exporter.storage import StateFile, StoredFile
 from staygpu_exporter.text import plain
 from staygpu_watchdog.attempt import AttemptChange, Outcome
@@ -23,8 +22,7 @@ _UNBROKEN = 60  # a shorter absence does not show
 _SAVE_A_COUNT, _SAVE_WHILE_OPEN, _SAVE_WHILE_CALM = 1, 30, 600  # within so many seconds
 
 
-@dataclass(frozen=True, kw_only=True)
-class HistoryEntry:
+class HistoryEntry(Value, kw_only=True):
     incident: Incident
     remedy: Remedy | None = None  # the last that was tried
     outcome: Outcome | None = None  # of that remedy; None while it is under way
@@ -33,8 +31,7 @@ class HistoryEntry:
     may_have_cut: bool = False  # a restart gave up waiting for requests
 
 
-@dataclass(frozen=True)
-class HistoryFile:
+class HistoryFile(Value):
     entries: tuple[HistoryEntry, ...] = ()  # oldest first
     watched: tuple[tuple[Seconds, Seconds], ...] = ()  # the spans in which a sidecar could see the containers
     clock: Boot | None = None  # since format 2

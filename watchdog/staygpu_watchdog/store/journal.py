@@ -1,13 +1,12 @@
 """Attempts and budgets on disk, so that they outlive the sidecar."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from staygpu_exporter.clock import Boot, Clock
 from staygpu_exporter.model.fault import Remedy
-from staygpu_exporter.model.numbers import Seconds
+from staygpu_exporter.model.value import Seconds, Value, replace
 from staygpu_exporter.storage import StateFile, StoredFile
 from staygpu_watchdog.store.journal_entry import LARGEST_BUDGET, JournalEntry
 
@@ -16,12 +15,11 @@ _RETRY = 5
 _NO_ENTRY = JournalEntry()
 
 
-@dataclass(frozen=True)
-class JournalFile:
+class JournalFile(Value):
     """Its times are wall times on disk, and loop times in memory."""
 
     clock: Boot | None
-    remedies: dict[Remedy, dict[str, JournalEntry]] = field(default_factory=dict)  # and by container name
+    remedies: dict[Remedy, dict[str, JournalEntry]] = {}  # and by container name
     own_restarts: tuple[Seconds, ...] = ()
 
     def entries(self, remedy: Remedy) -> Mapping[str, JournalEntry]:

@@ -1,12 +1,11 @@
 """What has been tried under one container name. No I/O."""
 
 import math
-from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.counts import Histogram
-from staygpu_exporter.model.numbers import Count, Seconds
+from staygpu_exporter.model.value import Count, Seconds, Value, replace
 from staygpu_watchdog.attempt import Attempt, Outcome
 
 LARGEST_BUDGET = 50
@@ -14,13 +13,12 @@ DURATION_BOUNDS = (2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _MOST_ATTEMPTS = LARGEST_BUDGET + 10
 
 
-@dataclass(frozen=True, kw_only=True)
-class JournalEntry:
+class JournalEntry(Value, kw_only=True):
     attempts: tuple[Attempt, ...] = ()  # oldest first; only the last can be open
     restarts: Count = 0
     successes: Count = 0
     failures: Count = 0
-    durations: Histogram = field(default_factory=lambda: Histogram.empty(DURATION_BOUNDS))
+    durations: Histogram = Histogram.empty(DURATION_BOUNDS)
     forgiven_at: Seconds = 0.0  # earlier failures no longer count as "in a row"
 
     @property

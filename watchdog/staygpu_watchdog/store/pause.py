@@ -2,16 +2,14 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from staygpu_exporter.clock import Boot, Clock
-from staygpu_exporter.model.numbers import Seconds
+from staygpu_exporter.model.value import Seconds, Value
 from staygpu_exporter.storage import DamagedError, NewerFormatError, StoredFile
 
 
-@dataclass(frozen=True)
-class Pause:
+class Pause(Value):
     until: float = 0.0  # infinite where no end was given
     resumed_at: float = 0.0
     problem: str | None = None  # with the file, which then counts as a pause
@@ -20,8 +18,7 @@ class Pause:
         return now < self.until
 
 
-@dataclass(frozen=True)
-class _PauseFile:
+class _PauseFile(Value):
     until: Seconds | None  # None where no end was given
     resumed_at: Seconds
     clock: Boot | None = None  # since format 2

@@ -1,9 +1,9 @@
 """What a runner's command line says, whether it comes from a log or from the process table."""
 
 import re
-from dataclasses import replace
 
 from staygpu_exporter.model.facts import RunnerArguments
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import integer_in, plain
 
 _RUNNER = re.compile(r"^\S*(?:ollama|llama[-_]server)")

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from staygpu_exporter.gpus.nvidia.nvml import NvmlReading
 from staygpu_exporter.model.readings import HostReading, Runner
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import MIB
 
 _IDLE_USE = 128 * MIB

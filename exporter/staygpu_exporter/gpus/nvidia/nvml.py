@@ -9,13 +9,13 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import Gpu, HostReading
+from staygpu_exporter.model.value import Value, replace
 
 _FIRST_DEADLINE = 15.0  # without persistence mode, the driver sets each card up first
 _DEADLINE = 4.0
@@ -42,10 +42,9 @@ def library_was_replaced() -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class NvmlReading:
+class NvmlReading(Value):
     host: HostReading
-    processes: Mapping[str, Mapping[int, int | None] | None] = field(default_factory=dict)  # bytes by GPU and pid
+    processes: Mapping[str, Mapping[int, int | None] | None] = {}  # bytes by GPU and pid
 
 
 def _start_child() -> subprocess.Popen[bytes]:

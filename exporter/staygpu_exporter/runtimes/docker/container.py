@@ -1,12 +1,12 @@
 """What `docker inspect` says about a container, as a Container. No I/O."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 from staygpu_exporter.engines.catalog import engine_named, engine_of, is_set_to_the_cpu
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.grant import Grant, Platform
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes.docker.answers import Details, DeviceRequest, Network
 from staygpu_exporter.runtimes.labels import doubtful_value
 from staygpu_exporter.text import NANOSECONDS, stamp_ns
@@ -19,8 +19,7 @@ _OWNERS = {
 }
 
 
-@dataclass(frozen=True)
-class SidecarNetwork:
+class SidecarNetwork(Value):
     """Where the sidecar stands, which decides the addresses at which it can reach a server."""
 
     networks: Mapping[str, Network] | None = None  # None where the sidecar shares the host's network

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from staygpu_exporter.host.processes import device_mounts, own_container_id
@@ -13,6 +12,7 @@ from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
 from staygpu_exporter.model.grant import Mount, Platform
 from staygpu_exporter.model.readings import ContainerUpdated, Listing, Reading, Usage
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.runtimes.docker.answers import Actor, Details, Info, Summary, Version
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, engine_in, read_container

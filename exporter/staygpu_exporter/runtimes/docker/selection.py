@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from staygpu_exporter.engines.catalog import engine_named, engine_of, is_a_server
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError
@@ -23,14 +24,13 @@ _NOTHING_FOUND = (
 )
 
 
-@dataclass(kw_only=True)
-class Selection:
+class Selection(Struct, kw_only=True):
     servers: list[Details]
     missing: str | None = None  # what was asked for and not found
-    others: list[Details] = field(default_factory=list)  # those that only --watch all brings in
-    left_out: list[str] = field(default_factory=list)
-    opted_out: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    others: list[Details] = []  # those that only --watch all brings in
+    left_out: list[str] = []
+    opted_out: list[str] = []
+    warnings: list[str] = []
 
 
 class Selector:

@@ -1,7 +1,6 @@
 """What a pod's description says about its containers, as Containers. No I/O."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -9,14 +8,14 @@ from staygpu_exporter.engines.catalog import engine_named, engine_of, is_a_serve
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Listing
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes.labels import doubtful_value, opts_out
 from staygpu_exporter.text import plain, stamp_seconds
 
 Object = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class PodSettings:
+class PodSettings(Value):
     wanted: Sequence[str]
     api_urls: Mapping[str, str]
     marker: PurePath | None

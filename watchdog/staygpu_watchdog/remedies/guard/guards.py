@@ -9,9 +9,10 @@ list shows what is guarded.
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
+
+from msgspec import Struct, field
 
 from staygpu_exporter.assess.exposure import is_exposed
 from staygpu_exporter.backoff import Backoff
@@ -44,8 +45,7 @@ def why_no_guard(container: Container, *, enabled: bool) -> str | None:
     return None if enabled else "--guard is off"
 
 
-@dataclass(kw_only=True)
-class _Run:
+class _Run(Struct, kw_only=True):
     first_seen: float
     listed: bool | None = None  # None until systemd has been asked
     applied_at: float | None = None  # while a probe has yet to verify it

@@ -1,12 +1,12 @@
 """For `staygpu check-card`: takes the GPU from a throwaway container, and has the guard give it back."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from staygpu_exporter.gpus.nvidia.probe import probe_script, read_probe
 from staygpu_exporter.host.processes import device_mounts
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.readings import Access
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_watchdog.remedies.guard.devices import CannotGuardError

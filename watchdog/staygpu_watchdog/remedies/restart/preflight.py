@@ -1,7 +1,6 @@
 """Asks whether a container that starts now would get the GPU, and keeps each answer for as long as it matters."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from functools import partial
 
 from staygpu_exporter.clock import Clock
@@ -11,6 +10,7 @@ from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import ForbiddenError, SourceError
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import HostReading, Listing
+from staygpu_exporter.model.value import replace
 from staygpu_watchdog.policy.decision import DRIVER_UPGRADED, Preflight
 from staygpu_watchdog.remedies.restart.restarter import Restarter
 

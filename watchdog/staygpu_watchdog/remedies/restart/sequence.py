@@ -9,7 +9,6 @@ Invariants: at most one open attempt for each container, at most one restart for
 staygpu stopped is started again until that works, an hour has passed or the owner pauses.
 """
 
-from dataclasses import replace
 from functools import partial
 
 from staygpu_exporter.backoff import Backoff
@@ -19,6 +18,7 @@ from staygpu_exporter.model.container import Connect, Container, Dependent
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
 from staygpu_exporter.model.fault import Remedy
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import listed, plain
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.policy.decision import Preflight

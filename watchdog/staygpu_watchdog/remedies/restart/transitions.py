@@ -3,9 +3,8 @@
 restarting -> requested -> [starting] -> verifying -> reloading
 """
 
-from dataclasses import replace
-
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import duration_text
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN
