@@ -19,7 +19,6 @@ from staygpu.web.site import Site
 from staygpu_exporter.assess.incidents import Incidents
 from staygpu_exporter.checkpoint import Checkpoint
 from staygpu_exporter.clock import Clock
-from staygpu_exporter.collect.collector import Collector
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.change import Sink
 from staygpu_exporter.model.job import Wanted
@@ -53,30 +52,22 @@ class Tuning(Value):
 
 
 class Loop:
-    def __init__(self, backends: Backends, tuning: Tuning, state_dir: Path, jobs: Jobs, clock: Clock) -> None:
-        self._jobs, self._clock, self._journal = jobs, clock, Journal(state_dir, clock)
-        collector = Collector(
-            runtime=backends.runtime,
-            driver=backends.driver,
-            connect=backends.connect,
-            jobs=jobs,
-            clock=clock,
-            interval=tuning.interval,
-        )
+    def __init__(self, backends: Backends, tuning: Tuning, state_dir: Path, jobs: Jobs) -> None:
+        self._jobs, self._journal, clock = jobs, Journal(state_dir, jobs.clock), jobs.clock
         watching = WatchSettings(tuning.interval, tuning.probe_interval, tuning.limits.trust_log)
         self._history = History(state_dir, clock)
         past = self._history.contents
         incidents = Incidents(past.open, past.watched_until - clock.skew(past.clock))
-        self._monitor = Monitor(collector, Checkpoint(state_dir), watching, incidents, clock)
-        self._outbox = Outbox(backends.destinations, backends.send, state_dir, past, jobs, clock)
+        self._monitor = Monitor(backends, watching, jobs, incidents, Checkpoint(state_dir))
+        self._outbox = Outbox(backends.destinations, backends.send, state_dir, past, jobs)
         self._watchdog = Watchdog(
             limits=tuning.limits,
             journal=self._journal,
             read_pause=partial(read_pause, state_dir, clock),
-            guards=Guards(backends.guard, jobs, clock),
-            moves=Moves(self._journal, backends.connect, jobs, clock, tuning.limits.drain_timeout),
-            preflights=Preflights(backends.restarter, backends.driver, jobs, clock, tuning.preflight),
-            restarts=Restarts(self._journal, backends.restarter, backends.connect, jobs, clock),
+            guards=Guards(backends.guard, jobs),
+            moves=Moves(self._journal, backends.connect, jobs, tuning.limits.drain_timeout),
+            preflights=Preflights(backends.restarter, backends.driver, jobs, tuning.preflight),
+            restarts=Restarts(self._journal, backends.restarter, backends.connect, jobs),
         )
         self._sinks: list[Sink] = [log_change, self._history.note]
         self._wanted: Wanted = frozenset()
@@ -105,8 +96,8 @@ class Loop:
     def close(self) -> None:
         """Waits for a message that is on its way, or the next sidecar would send it again."""
         self._history.save()
-        deadline = self._clock.now() + _LAST_MESSAGE_WITHIN
-        while self._outbox.is_sending and self._clock.now() < deadline:
+        deadline = self._jobs.clock.now() + _LAST_MESSAGE_WITHIN
+        while self._jobs.is_running("notify") and self._jobs.clock.now() < deadline:
             self._jobs.wait(0.1)
             self._jobs.collect()
 
@@ -119,8 +110,8 @@ def run_sidecar(backends: Backends, tuning: Tuning, listen: tuple[str, int], sta
     site, listener = Site(simulated=backends.simulated), listen_on(*listen)
     log.info("Started.", version=VERSION, mode=tuning.limits.mode, page=url_of(listen[0], listener.getsockname()[1]))
 
-    jobs = Jobs()
-    loop = Loop(backends, tuning, state_dir, jobs, Clock())
+    jobs = Jobs(Clock())
+    loop = Loop(backends, tuning, state_dir, jobs)
     with closing(backends.driver), closing(loop):
         serve(site, listener)
         gc.freeze()  # so that a collection skips all that was imported

@@ -9,11 +9,9 @@ from staygpu.notify.outbox import Send
 from staygpu.notify.sender import Destination, send
 from staygpu.settings import Target
 from staygpu.terminal import CannotError
+from staygpu_exporter.collect.run_sources import Sources
 from staygpu_exporter.collect.server_api import ServerApi
-from staygpu_exporter.gpus import Driver
 from staygpu_exporter.gpus.nvidia.driver import NvidiaDriver
-from staygpu_exporter.model.container import Connect
-from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes import Runtime
 from staygpu_watchdog.remedies.guard.guards import Guard
 from staygpu_watchdog.remedies.guard.systemd import guard_through_systemd
@@ -28,13 +26,10 @@ def runtime_name(target: Target) -> str:
     return "kubernetes" if in_a_pod and (target.restart_marker or not has_docker) else "docker"
 
 
-class Backends(Value, kw_only=True):
+class Backends(Sources, kw_only=True):
     """Everything outside the process."""
 
-    runtime: Runtime
     restarter: Restarter
-    driver: Driver
-    connect: Connect
     guard: Guard | None = None
     destinations: Sequence[Destination] = ()
     send: Send = send
@@ -43,13 +38,12 @@ class Backends(Value, kw_only=True):
 
 def real_backends(target: Target) -> Backends:
     runtime, restarter = {"docker": _docker, "kubernetes": _kubernetes}[runtime_name(target)](target)
-    guard = guard_through_systemd if target.guard else None
     return Backends(
         runtime=runtime,
         restarter=restarter,
         driver=NvidiaDriver(),
         connect=partial(ServerApi, runtime),
-        guard=guard,
+        guard=guard_through_systemd if target.guard else None,
         destinations=target.destinations,
     )
 
@@ -70,8 +64,6 @@ def _kubernetes(target: Target) -> tuple[Runtime, Restarter]:
     try:
         from staygpu_exporter.runtimes.kubernetes.runtime import KubernetesRuntime
     except ModuleNotFoundError as error:
-        raise CannotError(
-            "Kubernetes needs an extra that is not installed: pip install 'staygpu[kubernetes]'"
-        ) from error
+        raise CannotError("Kubernetes needs an extra: pip install 'staygpu[kubernetes]'") from error
     runtime = KubernetesRuntime(target.container, target.api_urls, target.restart_marker)
     return runtime, MarkerRestarter(target.restart_marker, runtime.is_current)

@@ -16,6 +16,7 @@ from staygpu import VERSION
 from staygpu.terminal import CannotError
 
 _COMMANDS = ("run", "demo", "diagnose", "status", "history", "doctor", "check-card", "notify-test", "pause", "resume")
+_SHARED_MODULES = {"doctor": "checklist", "check_card": "checklist", "resume": "pause"}
 
 
 class _Commands(click.Group):
@@ -23,8 +24,9 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        module = f"staygpu.commands.{cmd_name.replace('-', '_')}"
-        return import_module(module).command if cmd_name in _COMMANDS else None
+        name = cmd_name.replace("-", "_")
+        module = f"staygpu.commands.{_SHARED_MODULES.get(name, name)}"
+        return getattr(import_module(module), f"{name}_command") if cmd_name in _COMMANDS else None
 
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
         with _writing():  # --help and --version

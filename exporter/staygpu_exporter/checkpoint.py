@@ -14,9 +14,9 @@ class Counted(Value):
     """The log position and the incidents that are already in the counters, so that a new sidecar skips them."""
 
     run: tuple[str, str]
-    stamp: Count
-    repeats: Count
-    causes: frozenset[Cause]
+    stamp: Count = 0
+    repeats: Count = 0
+    causes: frozenset[Cause] = frozenset()
     # Since format 2. These two counters outlive the sidecar, as it can restart between a short fallback and a scrape.
     faults: dict[Cause, Count] = {}
     requests_on_cpu: Count = 0
@@ -30,14 +30,11 @@ class _CursorsFile(Value):
 class Checkpoint:
     def __init__(self, directory: Path) -> None:
         self._file = StateFile(StoredFile(directory / "cursors.json", _CursorsFile, format=3))
-        self._counted = (self._file.read() or _CursorsFile({})).containers
-
-    def get(self, name: str) -> Counted | None:
-        return self._counted.get(name)
+        self.counted = (self._file.read() or _CursorsFile({})).containers
 
     def save(self, counted: Mapping[str, Counted]) -> None:
-        if all(self._counted.get(name) == entry for name, entry in counted.items()):
+        if all(self.counted.get(name) == entry for name, entry in counted.items()):
             return
-        others = [(name, entry) for name, entry in self._counted.items() if name not in counted]
-        self._counted = dict(others[-_MOST_NAMES:]) | dict(counted)
-        self._file.write(_CursorsFile(self._counted), durable=False)
+        others = [(name, entry) for name, entry in self.counted.items() if name not in counted]
+        self.counted = dict(others[-_MOST_NAMES:]) | dict(counted)
+        self._file.write(_CursorsFile(self.counted), durable=False)

@@ -8,11 +8,13 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
-from staygpu_exporter.model.value import Seconds, Value
+from staygpu_exporter.model.value import Seconds, Value, replace
 
 BOOTED_AT = 4e9  # in loop time
 _LEAST_JUMP = 0.1
+_Value = TypeVar("_Value", bound=Value)
 
 
 class Boot(Value):
@@ -43,6 +45,11 @@ class Clock:
         """The present one or, if they are of this boot, that with which some times were stored."""
         boot = self.boot()
         return (stored if stored and boot.boot and stored.boot == boot.boot else boot).booted_at - BOOTED_AT
+
+
+def shift(value: _Value, seconds: float, *fields: str) -> _Value:
+    """With those of its times on another clock. Never stays never."""
+    return replace(value, **{name: at + seconds for name in fields if (at := getattr(value, name))})
 
 
 @cache

@@ -3,9 +3,10 @@
 from collections import Counter
 
 from staygpu_exporter.assess.incidents import Incidents
-from staygpu_exporter.checkpoint import Checkpoint
-from staygpu_exporter.clock import Clock
+from staygpu_exporter.checkpoint import Checkpoint, Counted
 from staygpu_exporter.collect.collector import Collector
+from staygpu_exporter.collect.jobs import Jobs
+from staygpu_exporter.collect.run_sources import Sources
 from staygpu_exporter.explain.notices import Notices
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.job import Job, Wanted
@@ -22,15 +23,10 @@ _BUSY_TICK, _TICK, _RESTING_TICK = 0.25, 1.0, 3.0  # seconds between steps, whic
 
 class Monitor:
     def __init__(
-        self,
-        collector: Collector,
-        checkpoint: Checkpoint | None,
-        watching: WatchSettings,
-        incidents: Incidents,
-        clock: Clock,
+        self, sources: Sources, watching: WatchSettings, jobs: Jobs, incidents: Incidents, checkpoint: Checkpoint | None
     ) -> None:
-        self._collector, self._checkpoint, self._watching, self._clock = collector, checkpoint, watching, clock
-        collector.deliver = self.apply
+        self._checkpoint, self._watching, self._clock = checkpoint, watching, jobs.clock
+        self._collector = Collector(sources, jobs, watching.interval, self.apply)
         self._watches: dict[str, Watch] = {}
         self._by_run: dict[RunId, Watch] = {}
         self._notices, self._incidents = Notices(), incidents
@@ -56,17 +52,17 @@ class Monitor:
         return snapshot
 
     def apply(self, reading: Reading) -> None:
-        now, skew = self._clock.now(), self._clock.skew()
+        now = self._clock.now()
         match reading:
             case Listing():
-                self._list(reading, now, skew)
+                self._list(reading)
             case HostReading():
                 self._read_host(reading)
             case ContainerUpdated() if watch := self._watches.get(reading.name):
                 watch.schedule.upset_at, watch.observed.was_updated = now, True
             case RunReading() if watch := self._by_run.get(reading.run):
                 changed_at, denied = watch.observed.changed_at, watch.observed.access.denied
-                watch.apply(reading, now, skew)
+                watch.apply(reading)
                 if watch.observed.changed_at != changed_at:
                     self._collector.read_host_soon()
                 if watch.observed.access.denied and not denied:  # one reload cuts off every container
@@ -85,7 +81,7 @@ class Monitor:
             if watch.container.id in host.containers and host.at >= watch.observed.first_seen_at:
                 watch.observed.add_host(host)
 
-    def _list(self, listing: Listing, now: float, skew: float) -> None:
+    def _list(self, listing: Listing) -> None:
         if listing.problem:
             self._listing = replace(listing, names=self._listing.names if self._listing else {})
             return
@@ -103,28 +99,20 @@ class Monitor:
         for container in listing.watched:
             name = container.name
             known = by_id.get(container.run.container) or by_name.get(name)
-            self._watches[name] = known or Watch(
-                container, self._watching, self._checkpoint.get(name) if self._checkpoint else None, now, skew
-            )
-            self._watches[name].note_listing(container, now, skew)
+            counted = (self._checkpoint and self._checkpoint.counted.get(name)) or Counted(("", ""))
+            self._watches[name] = known or Watch(container, self._watching, counted, self._clock)
+            self._watches[name].note_listing(container)
         self._by_run = {watch.container.run: watch for watch in self._watches.values()}
-        self._collector.follow(
-            [(each.container, Cursor(each.counted.stamp, each.counted.repeats)) for each in self._watches.values()]
-        )
+        cursors = [(each.container, Cursor(each.counted.stamp, each.counted.repeats)) for each in self._by_run.values()]
+        self._collector.follow(cursors)
 
     def _start_jobs(self, wanted: Wanted, now: float) -> None:
         if not self._listing or self._listing.problem:
             return
         for name, watch in self._watches.items():
-            watch.schedule.running |= (jobs := watch.schedule.due(wanted, now))
-            if Job.PROBE in jobs:
-                watch.schedule.probed_at = now
+            for job in watch.schedule.take_due(wanted, now):
                 every_node = (name, Job.PROBE) in wanted or watch.schedule.needs_every_node()
-                self._collector.probe(watch.container, every_node=every_node)
-            if Job.POLL in jobs:
-                self._collector.poll(watch.container)
-            if Job.SAMPLE in jobs:
-                self._collector.sample(watch.container)
+                self._collector.ask(watch.container, job, every_node=every_node)
 
     def _look(self, now: float) -> Snapshot:
         listing, host = self._listing or Listing(), self._host or HostReading()

@@ -1,13 +1,13 @@
 """Everything known under one container name: its present run, and the counts that outlive a run."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from staygpu_exporter.assess.assessment import assess
 from staygpu_exporter.assess.placement import place_models
 from staygpu_exporter.assess.stays import Stays
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.checkpoint import Counted
+from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.schedule import Schedule
 from staygpu_exporter.explain.findings import explained
 from staygpu_exporter.model import readings
@@ -16,28 +16,24 @@ from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.job import Job, Wanted
 from staygpu_exporter.model.snapshot import Assessment
-from staygpu_exporter.model.value import replace
+from staygpu_exporter.model.value import asdict, replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_exporter.observe.log import TimedLoad
 from staygpu_exporter.observe.observations import Observations, WatchSettings
 
 
 class Watch:
-    def __init__(
-        self, container: Container, settings: WatchSettings, counted: Counted | None, now: float, skew: float
-    ) -> None:
-        self._settings = settings
-        self.counts = (
-            Counts(faults=Counter(counted.faults), requests_on_cpu=counted.requests_on_cpu) if counted else Counts()
-        )
+    def __init__(self, container: Container, settings: WatchSettings, counted: Counted, clock: Clock) -> None:
+        self._settings, self._clock, self.counted = settings, clock, counted
+        self.counts = Counts(faults=Counter(counted.faults), requests_on_cpu=counted.requests_on_cpu)
         self.ready = False  # series appear only once the backlog is read, or it would show as an increase
-        self._begin_run(container, counted, now, skew)
+        self._begin_run(container)
 
-    def _begin_run(self, container: Container, counted: Counted | None, now: float, skew: float) -> None:
-        run = container.run.container, container.run.started
-        self.counted = counted if counted and counted.run == run else Counted(run, 0, 0, frozenset())
+    def _begin_run(self, container: Container) -> None:
+        if self.counted.run != (run := (container.run.container, container.run.started)):
+            self.counted = Counted(run)
         was_denied = Cause.GPU_ACCESS_LOST in self.counted.causes and not self.counted.loss_is_unproven
-        self.observed = Observations(container, self._settings, now, skew, was_denied)
+        self.observed = Observations(container, self._settings, self._clock.now(), self._clock.skew(), was_denied)
         self.schedule, self._stays = Schedule(self.observed), Stays()
         self._last = Assessment(container=container, state=State.UNKNOWN)
 
@@ -45,14 +41,14 @@ class Watch:
     def container(self) -> Container:
         return self.observed.container
 
-    def note_listing(self, container: Container, now: float, skew: float) -> None:
+    def note_listing(self, container: Container) -> None:
         if container.run == self.container.run and container.engine is self.container.engine:
             self.observed.container = container
         else:
-            self._begin_run(container, self.counted, now, skew)
+            self._begin_run(container)
 
-    def apply(self, reading: readings.RunReading, now: float, skew: float) -> None:
-        observed = self.observed
+    def apply(self, reading: readings.RunReading) -> None:
+        observed, now, skew = self.observed, self._clock.now(), self._clock.skew()
         match reading:
             case readings.LogReading(cursor=None):  # an earlier sidecar counted these lines
                 ended = observed.add_entries(reading.entries, Counts(), now, skew)
@@ -61,10 +57,7 @@ class Watch:
                 counts = self.counts.copy()
                 self._stays.add_logged(ended := observed.add_entries(reading.entries, counts, now, skew))
                 if ended or counts != self.counts:
-                    self.counts, self.counted = (
-                        counts,
-                        replace(self.counted, stamp=cursor.stamp, repeats=cursor.repeats),
-                    )
+                    self.counts, self.counted = counts, replace(self.counted, **asdict(cursor))
             case readings.LogStatus():
                 observed.log.add_status(reading, now)
             case readings.ProbeReading():
@@ -78,23 +71,19 @@ class Watch:
                 self.schedule.running.discard(Job.SAMPLE)
                 observed.add_sample(reading)
                 if reading.models:
-                    self.apply(reading.models, now, skew)
+                    self.apply(reading.models)
             case readings.WatchdogReading():
                 observed.watchdog = reading
 
     def can_rest_until(self, moment: float, wanted: Wanted) -> bool:
         return self._last.state is State.OK and not self.counted.causes and not self.schedule.due(wanted, moment)
 
-    def assess(
-        self, host: readings.HostReading, holders: Mapping[tuple[str, str], int], now: float
-    ) -> Assessment | None:
+    def assess(self, host: readings.HostReading, holders: readings.Holders, now: float) -> Assessment | None:
         """None while a run's backlog and first answers are still to come. `holders` is by name and card."""
         observed, container = self.observed, self.container
         first_probe_due = container.wants_gpu and self._settings.probe_interval and observed.access.probe is None
         first_poll_due = container.engine.api and not self.schedule.polled_at
-        first_host_due = (
-            self.counted.causes and not observed.runners.at
-        )  # until then, an open incident would read as over
+        first_host_due = self.counted.causes and not observed.runners.at  # or an open incident would read as over
         if container.running and (first_probe_due or first_poll_due or first_host_due or not observed.log.backlog_read):
             return None
         self.ready = True
@@ -103,10 +92,9 @@ class Watch:
         models = place_models(observed, now)
         self._stays.add_placed(models, observed, now)
         seen = assess(View(observed=observed, host=host, models=models, last_on_gpu=self._stays.last_on_gpu, now=now))
-        if slow_requests := tuple(self._stays.take_slow_requests(observed, now)):
-            self.counts = replace(
-                self.counts, requests_on_cpu=self.counts.requests_on_cpu + sum(n for _, n in slow_requests)
-            )
+        slow_requests = tuple(self._stays.take_slow_requests(observed, now))
+        for _, count in slow_requests:
+            self.counts = replace(self.counts, requests_on_cpu=self.counts.requests_on_cpu + count)
         activity = replace(seen.activity, is_stale=seen.activity.measured_at == self._last.activity.measured_at)
         self._last = explained(replace(seen, activity=activity, slow_requests=slow_requests), observed, holders)
         return self._last
@@ -116,10 +104,6 @@ class Watch:
         if uncounted := new - self.counted.causes:
             self.counts = replace(self.counts, faults=self.counts.faults + Counter(uncounted))
         causes = still_open if complete else still_open | self.counted.causes
-        self.counted = replace(
-            self.counted,
-            causes=causes,
-            loss_is_unproven=Cause.GPU_ACCESS_LOST in causes and not self.observed.access.was_ever_denied,
-            faults=self.counts.faults,
-            requests_on_cpu=self.counts.requests_on_cpu,
-        )
+        is_unproven = Cause.GPU_ACCESS_LOST in causes and not self.observed.access.was_ever_denied
+        counted = replace(self.counted, faults=self.counts.faults, requests_on_cpu=self.counts.requests_on_cpu)
+        self.counted = replace(counted, causes=causes, loss_is_unproven=is_unproven)

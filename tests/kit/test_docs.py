@@ -5,7 +5,7 @@ import re
 import click
 import pytest
 
-from staygpu.commands.run import command
+from staygpu.commands.run import run_command
 from staygpu.main import cli
 from staygpu.web.scrape import all_families
 from staygpu_exporter.model.fault import Cause
@@ -31,7 +31,9 @@ def test_the_metrics_and_their_labels():
 
 
 def test_the_flags_and_their_defaults():
-    real = {flag.opts[0]: [str(flag.default)] if type(flag.default) in (str, int) else [] for flag in command.params}
+    real = {
+        flag.opts[0]: [str(flag.default)] if type(flag.default) in (str, int) else [] for flag in run_command.params
+    }
     assert {row[0][0].split()[0]: row[1] for row in table("reference.md", "Flags of `run`")} == real
 
 

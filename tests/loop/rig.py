@@ -24,7 +24,7 @@ class Rig:
         machine, settings = self.machine, dict(self.settings)
         pace = {name: settings.pop(name) for name in ("probe_interval", "preflight") if name in settings}
         self.pending = []
-        jobs = Jobs(lambda key, job: self.pending.append((key, machine.clock.uptime, job)), room=0)
+        jobs = Jobs(machine.clock, lambda key, job: self.pending.append((key, machine.clock.uptime, job)), room=0)
         world = Backends(
             runtime=machine,
             restarter=machine,
@@ -34,7 +34,7 @@ class Rig:
             destinations=[Destination(url, url) for url in settings.pop("notify", ())],
             send=machine.send,
         )
-        self.loop = Loop(world, Tuning(Limits(**settings), **pace), self.directory, jobs, machine.clock)
+        self.loop = Loop(world, Tuning(Limits(**settings), **pace), self.directory, jobs)
         self.step()
 
     def step(self):

@@ -223,10 +223,11 @@ def test_in_an_hour_a_forbidden_probe_is_tried_only_a_few_times(error, most_trie
         raise error("no")
 
     tries, clock = [], HandedClock()
-    sources = RunSources(SimpleNamespace(execute=execute), None, None, clock)
+    sources = RunSources(SimpleNamespace(runtime=SimpleNamespace(execute=execute)), clock)
     for _ in range(240):
         clock.sleep(15)
-        assert sources.probe(container(), every_node=False).detail == "no"
+        with pytest.raises(SourceError, match="no"):
+            sources.probe(container(), every_node=False)
     assert most_tries / 2 < len(tries) <= most_tries
 
 

@@ -1,8 +1,9 @@
 """One restart, or one move of models back to the GPU. The values of the enums are stored, and shown in /status."""
 
 from enum import StrEnum
+from functools import partial
 
-from staygpu_exporter.model.change import Notice
+from staygpu_exporter.model.change import Level, Notice
 from staygpu_exporter.model.container import Dependent, RunId
 from staygpu_exporter.model.engine import Reload
 from staygpu_exporter.model.fault import Cause, Remedy
@@ -90,15 +91,10 @@ class AttemptChange(Notice, kw_only=True):
 
 
 def change_to(attempt: Attempt, name: str) -> AttemptChange:
+    change = partial(AttemptChange, container=name, attempt=attempt)
     if not attempt.outcome:
-        details: dict[str, object] = {"phase": attempt.phase.value}
-        return AttemptChange(text=describe_attempt(attempt), container=name, details=details, attempt=attempt)
+        return change(text=describe_attempt(attempt), details={"phase": attempt.phase.value})
     details = {"outcome": attempt.outcome.value, "seconds": round((attempt.ended or 0) - attempt.began, 1)}
-    harmless = attempt.outcome in (Outcome.SUCCESS, Outcome.CANCELLED)
-    return AttemptChange(
-        text=attempt.detail,
-        level="error" if not harmless else "warning" if attempt.caveat else "info",
-        container=name,
-        details=details,
-        attempt=attempt,
-    )
+    failed = attempt.outcome in (Outcome.FAILURE, Outcome.REFUSED)
+    level: Level = "error" if failed else "warning" if attempt.caveat else "info"
+    return change(text=attempt.detail, level=level, details=details)

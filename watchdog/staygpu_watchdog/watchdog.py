@@ -13,7 +13,7 @@ from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_watchdog.attempt import Outcome, Phase, holds_turn
 from staygpu_watchdog.guarding import Guarding
-from staygpu_watchdog.policy.decision import ROUTINE_WAITS, Decision, Limits, Reason, Situation
+from staygpu_watchdog.policy.decision import OWNER_HOLDS, ROUTINE_WAITS, Decision, Limits, Reason, Situation
 from staygpu_watchdog.policy.own_restart import decide_own
 from staygpu_watchdog.policy.permission import forbidden
 from staygpu_watchdog.policy.remedy import decide
@@ -24,8 +24,6 @@ from staygpu_watchdog.remedies.restart.sequence import Restarts
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.journal import Journal
 from staygpu_watchdog.store.pause import Pause
-
-_OWNER_HOLDS = (Reason.OBSERVE_MODE, Reason.PAUSED)
 
 
 class Watchdog:
@@ -81,23 +79,21 @@ class Watchdog:
 
     def _decide_all(self, snapshot: Snapshot, shared: Situation) -> dict[str, Decision]:
         now, decisions = snapshot.at, {}
-        turn = next(
-            (name for name, attempt in self._restarts.attempts.open().items() if holds_turn(attempt, now)), None
-        )
+        turn = next((name for name, each in self._restarts.attempts.open().items() if holds_turn(each, now)), None)
         draining_before, self._draining_since = self._draining_since, {}
         for seen in sorted(snapshot.assessments, key=lambda seen: seen.state is not State.FALLBACK):
             name, drain = seen.container.name, (seen.container.run, seen.state)
             self._forgive(seen, now)
             self._note_a_relapse(seen, now)
             since = draining_before.get(drain, now)
-            preflight = self._preflights.starts.latest.get(seen.container.run)
+            preflight = self._preflights.starts.get(seen.container.run)
             situation = replace(
                 shared,
                 restarts=self._restarts.attempts.entry(name),
                 moves=self._moves.attempts.entry(name),
                 guard_under_way=self._guard_is_under_way(seen.container),
                 preflight=preflight,
-                discovery=self._preflights.discoveries.latest.get(seen.container.run),
+                discovery=self._preflights.discoveries.get(seen.container.run),
                 draining_for=now - since,
                 another_moves=self._another_moves(name, snapshot),
                 turn_of=turn,
@@ -105,10 +101,8 @@ class Watchdog:
             decisions[name] = decision = decide(seen, situation, self._limits)
             if decision.takes_turn:
                 turn = name
-            if decision.remedy and (
-                decision.held in ROUTINE_WAITS
-                or (decision.remedy is Remedy.MOVE_BACK and decision.held not in _OWNER_HOLDS)
-            ):
+            awaits_a_move = decision.remedy is Remedy.MOVE_BACK and decision.held not in OWNER_HOLDS
+            if awaits_a_move or (decision.remedy and decision.held in ROUTINE_WAITS):
                 self._draining_since[drain] = since
             if Job.PREFLIGHT in decision.jobs:
                 had_nodes = not (seen.probe and seen.probe.has_no_nodes)
@@ -136,18 +130,13 @@ class Watchdog:
 
     def _another_moves(self, name: str, snapshot: Snapshot) -> bool:
         read_at = snapshot.host.at if snapshot.host else 0
-        latest = (
-            entry.attempts[-1]
-            for other, entry in self._journal.contents.entries(Remedy.MOVE_BACK).items()
-            if other != name and entry.attempts
-        )
+        moves = self._journal.contents.entries(Remedy.MOVE_BACK)
+        latest = (attempt for other, entry in moves.items() if other != name for attempt in entry.attempts[-1:])
         return any(attempt.ended is None or attempt.ended >= read_at for attempt in latest)
 
     def _forgive(self, seen: Assessment, now: float) -> None:
-        entry, is_mended = (
-            self._restarts.attempts.entry(seen.container.name),
-            self._preflights.take_mended(seen.container.run),
-        )
+        entry = self._restarts.attempts.entry(seen.container.name)
+        is_mended = seen.container.run in self._preflights.mended
         if entry.failures_in_a_row() and not entry.open and (seen.has_gpu or is_mended):
             self._journal.record(seen.container.name, replace(entry, forgiven_at=now), Remedy.RESTART)
 
@@ -162,7 +151,7 @@ class Watchdog:
         listing, host = snapshot.listing, snapshot.host
         if not (host and host.own_access_lost and listing and not listing.problem):
             return None
-        preflight = self._preflights.starts.latest.get(listing.own.run) if listing.own else None
+        preflight = self._preflights.starts.get(listing.own.run) if listing.own else None
         situation = replace(shared, guard_under_way=self._guard_is_under_way(listing.own), preflight=preflight)
         others, journal = list(decisions.values()), self._journal.contents
         decision = decide_own(others, journal, situation, self._limits, comes_back=listing.own_comes_back)
@@ -171,29 +160,26 @@ class Watchdog:
         return decision
 
     def _wanted(self, decisions: Mapping[str, Decision], now: float) -> Wanted:
-        restarts = self._restarts.attempts.open().items()
+        restarts = {name: each for name, each in self._restarts.attempts.open().items() if holds_turn(each, now)}
         return {
             *((name, job) for name, decision in decisions.items() for job in decision.jobs),
             *((name, Job.PROBE) for name in self._guards.probes),
             *((name, Job.POLL) for name in self._moves.attempts.waiting()),
-            *(
-                (name, Job.LIST)
-                for name, each in restarts
-                if each.phase is not Phase.RELOADING and holds_turn(each, now)
-            ),
+            *((name, Job.LIST) for name, each in restarts.items() if each.phase is not Phase.RELOADING),
         }
 
     def _reading_of(self, container: Container, pause: Pause) -> WatchdogReading:
         run, moves = container.run, self._moves.attempts.entry(container.name).attempts[-1:]
         failed = (move.began for move in moves if move.outcome is Outcome.FAILURE and move.began > pause.resumed_at)
-        guarding, trial = self._guarding.get(run), self._preflights.discoveries.latest.get(run)
+        guarding, trial = self._guarding.get(run), self._preflights.discoveries.get(run)
         return WatchdogReading(run, bool(guarding and guarding.holds), bool(trial and trial.passed), next(failed, 0))
 
     def _forget_and_tidy(self, snapshot: Snapshot) -> None:
+        self._preflights.mended.clear()
         if (listing := snapshot.listing) and not listing.problem:
             lost = [seen.container.run for seen in snapshot.assessments if any(fault.remedy for fault in seen.faults)]
-            self._preflights.discoveries.keep_only([container.run for container in listing.watched])
-            self._preflights.starts.keep_only([*lost, *([listing.own.run] if listing.own else [])])
+            lost += [listing.own.run] if listing.own else []
+            self._preflights.keep_only(lost, [container.run for container in listing.watched])
             if "restart" in (self._limits.mode, *(container.mode for container in listing.watched)):
                 self._preflights.tidy(listing, snapshot.at)
 

@@ -15,7 +15,7 @@ from staygpu_watchdog.policy.decision import Limits
 
 @click.command("demo")
 @settings.listen_flag
-def command(listen: tuple[str, int]) -> int:
+def demo_command(listen: tuple[str, int]) -> int:
     """Play a simulated guard, move back and restart, again and again.
 
     The card, the container and the server are made up, and everything that watches them is real. It needs no GPU

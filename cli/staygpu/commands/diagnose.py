@@ -3,7 +3,6 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from itertools import islice
 from typing import BinaryIO, cast
 
 import click
@@ -22,7 +21,7 @@ _EXIT = {Verdict.HEALTHY: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 2}
 @click.argument("file", required=False)
 @click.option("--container", metavar="NAME", help="Read this container's log from Docker.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def command(file: str | None, container: str | None, as_json: bool) -> int:
+def diagnose_command(file: str | None, container: str | None, as_json: bool) -> int:
     """Explain from a log where each model ran, and why.
 
     FILE is a log as it was saved or pasted, or - for standard input. The exit status is 0 for a healthy log,
@@ -35,18 +34,11 @@ def command(file: str | None, container: str | None, as_json: bool) -> int:
     texts = _container_log(container) if container else _file(file or "-")
     diagnosis = diagnose(_with_progress(texts) if sys.stderr.isatty() else texts)
     if as_json:
-        _echo_json(json_report(diagnosis))
+        json.dump(json_report(diagnosis), sys.stdout, indent=2)
+        click.echo()
     else:
         click.echo("\n".join(text_report(diagnosis)))
     return _EXIT[diagnosis.verdict]
-
-
-def _echo_json(report: object) -> None:
-    """In parts, since encoding it at once takes six times the memory of its text."""
-    pieces = json.JSONEncoder(indent=2).iterencode(report)
-    while text := "".join(islice(pieces, 1000)):
-        click.echo(text, nl=False)
-    click.echo()
 
 
 def _file(name: str) -> Iterator[str]:

@@ -19,7 +19,7 @@ _ELSEWHERE = "For a sidecar in a container, run `docker compose exec staygpu sta
 @click.command("history")
 @click.option("--json", "as_json", is_flag=True, help="Print the incidents as JSON.")
 @settings.state_dir_flag
-def command(as_json: bool, state_dir: Path) -> int:
+def history_command(as_json: bool, state_dir: Path) -> int:
     """Show the past incidents, oldest first.
 
     It reads the state directory, and needs no running sidecar.
@@ -46,8 +46,6 @@ def command(as_json: bool, state_dir: Path) -> int:
 
 
 def _lines(incident: Entry) -> Iterator[str]:
-    heading = (
-        f"{time_text(incident['began'])}  {incident['container']}: {incident['cause']}, {wording.lasted(incident)}"
-    )
-    yield click.style(plain(heading), bold=True)
+    heading = f"{incident['container']}: {incident['cause']}, {wording.lasted(incident)}"
+    yield click.style(plain(f"{time_text(incident['began'])}  {heading}"), bold=True)
     yield from (paragraph(plain(text, 2000), "  ") for text in wording.incident(incident))

@@ -13,7 +13,7 @@ _MESSAGE = Message(
 
 @click.command("notify-test")
 @settings.notify_flags
-def command(notify: tuple[str, ...], notify_file: str | None) -> int:
+def notify_test_command(notify: tuple[str, ...], notify_file: str | None) -> int:
     """Send a test message to each URL.
 
     The exit status is 1 if any of them fails.

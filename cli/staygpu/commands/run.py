@@ -20,7 +20,7 @@ from staygpu_watchdog.policy.decision import Limits
 @settings.watch_flags
 @settings.recovery_flags
 @settings.log_flags
-def command(listen: tuple[str, int], state_dir: Path, log_format: str, log_level: str, **flags: Any) -> int:
+def run_command(listen: tuple[str, int], state_dir: Path, log_format: str, log_level: str, **flags: Any) -> int:
     """Keep containers on their GPU, and serve metrics.
 
     Durations read 90, 90s, 5m or 1h30m. In the environment, commas separate a list.
@@ -30,6 +30,6 @@ def command(listen: tuple[str, int], state_dir: Path, log_format: str, log_level
     refuse_invalid(backends.destinations)
     claim(state_dir)
     start_log(log_format, log_level)
-    for name in settings.unknown_variables(command):
+    for name in settings.unknown_variables(run_command):
         structlog.get_logger().warning("This variable sets nothing. See `staygpu run --help`.", variable=name)
     return run_sidecar(backends, Tuning(Limits(**flags), **pace), listen, state_dir)

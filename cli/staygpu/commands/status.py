@@ -18,7 +18,7 @@ _COLOURS = {"ok": "green", "fallback": "red", "at_risk": "yellow", "degraded": "
 @click.command("status")
 @settings.flag("--url", "The sidecar's address.", metavar="URL", show_default=f"http://{settings.DEFAULT_LISTEN}")
 @click.option("--json", "as_json", is_flag=True, help="Print /status as it is.")
-def command(url: str | None, as_json: bool) -> int:
+def status_command(url: str | None, as_json: bool) -> int:
     """Show what a running sidecar sees.
 
     The exit status is 0 if every container is ok, 1 if one is not or none is watched, and 2 if the sidecar cannot

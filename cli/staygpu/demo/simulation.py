@@ -18,6 +18,7 @@ from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.grant import Grant
 from staygpu_exporter.model.readings import HOST, Gpu, HostReading, Listing, Reading, Runner, Usage
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import GIB, MIB
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.restart.restarter import Restarter
@@ -25,6 +26,7 @@ from staygpu_watchdog.remedies.restart.restarter import Restarter
 _NAME, _ID, _MODEL, _UUID = "ollama", "5" * 64, "llama3.1:8b", "GPU-simulated"
 _BLOB = "/root/.ollama/models/blobs/sha256-" + "5a" * 32
 _MODEL_BYTES = 5900 * MIB
+_CARD = Gpu(uuid=_UUID, index=0, name="Simulated GPU", driver="simulated")
 
 _START = (
     'level=INFO source=routes.go:1287 msg="Listening on [::]:11434 (version 0.9.0)"',
@@ -113,6 +115,7 @@ class Simulation(Restarter):
         elif path.startswith("/api/generate"):
             time.sleep(1)
             self.load()
+        self._print(f'[GIN] {datetime.now(UTC):%Y/%m/%d - %H:%M:%S} | 200 | 1ms | 172.18.0.2 | GET "{path}"')
         model = {
             "name": _MODEL,
             "size": _MODEL_BYTES,
@@ -152,9 +155,8 @@ class Simulation(Restarter):
                 return
 
     def execute(self, container: Container, script: str, timeout: float = 0) -> str:
-        return (
-            "opened /dev/nvidiactl\nprobed" if self._has_access else "/dev/nvidiactl: Operation not permitted\nprobed"
-        )
+        opening = "opened /dev/nvidiactl" if self._has_access else "/dev/nvidiactl: Operation not permitted"
+        return f"{opening}\nprobed"
 
     def usage(self, container: Container) -> Usage:
         return Usage({1: min(time.time(), self._busy_until)})
@@ -178,21 +180,8 @@ class _Card:
         holders |= {("big", _UUID): int(22.3 * GIB)} if self._simulation.card_is_taken else {}
         runner = Runner(1, self._simulation.loaded_at, RunnerArguments(model_key(_BLOB)), holders.get((_ID, _UUID), 0))
         used, total = sum(holders.values()), 24 * GIB
-        return HostReading(
-            gpus=(
-                Gpu(
-                    uuid=_UUID,
-                    index=0,
-                    name="Simulated GPU",
-                    driver="simulated",
-                    memory_used=used,
-                    memory_free=total - used,
-                    memory_total=total,
-                ),
-            ),
-            holders=holders,
-            runners={_ID: (runner,) * self._simulation.loaded},
-        )
+        card = replace(_CARD, memory_used=used, memory_free=total - used, memory_total=total)
+        return HostReading(gpus=(card,), holders=holders, runners={_ID: (runner,) * self._simulation.loaded})
 
     def read_anew(self) -> HostReading:
         return self.read(())

@@ -30,7 +30,7 @@ def _the_guard_holds(host: Simulation) -> None:
 
 def _another_container_takes_the_card(host: Simulation) -> None:
     _tell("2 of 3: ComfyUI fills the card, and Ollama's next load lands on the CPU.")
-    host.card_is_taken, host.on_gpu = True, False
+    host.card_is_taken, host.loaded, host.on_gpu = True, False, False
     time.sleep(1.5)
     host.load()
     host.answer()

@@ -15,7 +15,6 @@ from staygpu.notify.message import compose
 from staygpu.notify.news import DAY, SentMessage, Stage, due_news, ended
 from staygpu.notify.sender import Destination, Failure, Message
 from staygpu_exporter.backoff import Backoff
-from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.snapshot import Snapshot
@@ -47,37 +46,26 @@ class _OutboxFile(Value):
 
     def with_times(self, convert: Callable[[float], float]) -> "_OutboxFile":
         told = tuple(replace(each, at=convert(each.at)) for each in self.told)
-        return _OutboxFile(
-            self.marks, told, tuple(replace(each, queued_at=convert(each.queued_at)) for each in self.queue)
-        )
+        queue = tuple(replace(each, queued_at=convert(each.queued_at)) for each in self.queue)
+        return _OutboxFile(self.marks, told, queue)
 
 
 class Outbox:
     def __init__(
-        self,
-        destinations: Sequence[Destination],
-        send: Send,
-        directory: Path,
-        history: HistoryFile,
-        jobs: Jobs,
-        clock: Clock,
+        self, destinations: Sequence[Destination], send: Send, directory: Path, history: HistoryFile, jobs: Jobs
     ) -> None:
-        self._destinations, self._send, self._jobs, self._clock = destinations, send, jobs, clock
+        self._destinations, self._send, self._jobs, self._clock = destinations, send, jobs, jobs.clock
         self._file = StateFile(StoredFile(directory / "notifications.json", _OutboxFile, format=1))
-        stored, now = self._file.read() if destinations else None, clock.now()
+        stored, now = self._file.read() if destinations else None, jobs.clock.now()
         # What ended before notifications were set up, or long before this start, is no news.
         past = (each.incident for each in history.entries if each.incident.ended)
         stale: dict[str, Stage] = {each.key: "over" for each in past if not stored or now - ended(each, now) >= DAY}
-        stored = (stored or _OutboxFile()).with_times(lambda at: min(at - clock.skew(), now))
+        stored = (stored or _OutboxFile()).with_times(lambda at: min(at - jobs.clock.skew(), now))
         queue = tuple(delivery for delivery in stored.queue if delivery.to < len(destinations))
         self._keep(_OutboxFile(stored.marks | stale, stored.told, queue))
         self._retries = [Backoff(first=5, longest=300) for _ in destinations]
         self.problems: dict[int, str] = {}
         self.outcomes = Counter({"success": 0, "failure": 0, "dropped": 0} if destinations else {})
-
-    @property
-    def is_sending(self) -> bool:
-        return any(self._jobs.is_running(("notify", number)) for number in range(len(self._destinations)))
 
     def step(self, snapshot: Snapshot, report: Report) -> None:
         if not self._destinations:

@@ -36,12 +36,8 @@ class Failure(Value):
 
 def send(destination: Destination, message: Message | None) -> Failure | None:
     """Blocks. Without a message it only checks the URL."""
-    request = {
-        "url": destination.url,
-        "parent": os.getpid(),
-        "timeout": _TIMEOUT,
-        **(asdict(message) if message else {}),
-    }
+    request = {"url": destination.url, "parent": os.getpid(), "timeout": _TIMEOUT}
+    request |= asdict(message) if message else {}
     command = [sys.executable, "-P", str(Path(__file__).with_name("apprise_child.py"))]
     try:
         done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, timeout=2 * _TIMEOUT)

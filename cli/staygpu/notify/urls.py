@@ -32,9 +32,8 @@ def read_destinations(values: Sequence[str], file: str | None) -> tuple[Destinat
 def refuse_invalid(destinations: Sequence[Destination]) -> None:
     """Asks Apprise, and sends nothing."""
     with ThreadPoolExecutor(2) as pool:
-        for destination, failure in zip(
-            destinations, pool.map(lambda each: send(each, None), destinations), strict=True
-        ):
+        failures = pool.map(lambda each: send(each, None), destinations)
+        for destination, failure in zip(destinations, failures, strict=True):
             if failure and failure.is_final:  # a busy host's timeout must not stop the watchdog
                 raise CannotError(f"Apprise does not accept {destination.name}. {_EXAMPLE}.")
 

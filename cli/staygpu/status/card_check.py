@@ -105,9 +105,7 @@ def _loss_and_guard(listing: Listing, guard: Guard | None) -> Iterator[Check]:
 
     own = listing.own
     if not (own and guard and own.platform.name == "docker"):
-        yield Check(
-            Mark.WARN, "Loss and guard", "Not tried. That needs staygpu in a Docker container, with the guard on."
-        )
+        yield Check(Mark.WARN, "Loss and guard", "Not tried. That needs staygpu in Docker, with the guard on.")
         return
     exposed = (each for each in (*listing.watched, own) if each.running and is_exposed(each, None))
     # After a reload of systemd, the start of any container takes the GPU from those that are not guarded.

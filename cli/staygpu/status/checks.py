@@ -136,9 +136,8 @@ def _log(container: Container, problem: str | None) -> Check:
         return Check(Mark.OK, "Log driver", "Its log can be read.")
     fix = " Its log driver must be one that Docker can read, such as `local` or `json-file`."
     mark = Mark.FAIL if container.engine.api else Mark.WARN
-    return Check(
-        mark, "Log driver", f"Its log cannot be read: {problem}.{fix * (container.platform.name != 'kubernetes')}"
-    )
+    fix *= container.platform.name != "kubernetes"
+    return Check(mark, "Log driver", f"Its log cannot be read: {problem}.{fix}")
 
 
 def _api(seen: Assessment) -> Check:
@@ -155,11 +154,8 @@ def _probe(probe: Probe) -> Check:
         return Check(Mark.FAIL, "Probe", f"The driver does not work: {probe.detail}.")
     if probe.access is Access.DENIED:
         return Check(Mark.FAIL, "Probe", f"It has lost its GPU: {probe.detail}.")
-    return Check(
-        Mark.WARN,
-        "Probe",
-        f"It cannot check the GPU: {probe.detail}. So a loss gets no restart, unless you set --trust-log.",
-    )
+    told = f"It cannot check the GPU: {probe.detail}. So a loss gets no restart, unless you set --trust-log."
+    return Check(Mark.WARN, "Probe", told)
 
 
 def _restart(container: Container) -> Iterator[Check]:

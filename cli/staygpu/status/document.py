@@ -8,6 +8,7 @@ from staygpu_exporter.explain.summary import describe
 from staygpu_exporter.model.fault import Remedy
 from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
+from staygpu_exporter.model.value import asdict
 from staygpu_exporter.model.vocabulary import State
 from staygpu_watchdog.attempt import describe_attempt
 from staygpu_watchdog.report import Report
@@ -42,19 +43,8 @@ def status_document(snapshot: Snapshot, report: Report, *, simulated: bool) -> D
 
 
 def incident_document(entry: HistoryEntry) -> Document:
-    own = (
-        "container",
-        "cause",
-        "state",
-        "summary",
-        "began",
-        "ended",
-        "slow_since",
-        "slow",
-        "models",
-        "requests_on_cpu",
-    )
-    return {key: getattr(entry.incident, key) for key in own} | {
+    return {key: value for key, value in asdict(entry.incident).items() if key not in ("run", "skew")} | {
+        "slow_since": entry.incident.slow_since,
         "holders": [{"name": name, "bytes": size} for name, size in entry.incident.holders],
         "remedy": entry.remedy,
         "outcome": entry.outcome,

@@ -3,7 +3,6 @@
 from staygpu.backends import Backends
 from staygpu_exporter.assess.incidents import Incidents
 from staygpu_exporter.clock import Clock
-from staygpu_exporter.collect.collector import Collector
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.monitor import Monitor
@@ -13,11 +12,8 @@ _PATIENCE = 60
 
 
 def look_once(backends: Backends) -> Snapshot:
-    jobs, clock = Jobs(), Clock()
-    collector = Collector(
-        runtime=backends.runtime, driver=backends.driver, connect=backends.connect, jobs=jobs, clock=clock, interval=1
-    )
-    monitor, deadline = Monitor(collector, None, WatchSettings(), Incidents(), clock), clock.now() + _PATIENCE
+    jobs, deadline = Jobs(clock := Clock()), clock.now() + _PATIENCE
+    monitor = Monitor(backends, WatchSettings(interval=1), jobs, Incidents(), None)
     while True:
         jobs.wait(monitor.ask(frozenset()))
         jobs.collect()

@@ -77,11 +77,8 @@ def countdown(container: Entry, now: float) -> str | None:
     what, left = "Move back" if remedy == "move_back" else "Restart", duration_text(until - now)
     if held != "busy":
         return f"{what} allowed again in {left}"
-    return (
-        f"{what} in {left} at the latest"
-        if remedy == "restart" and container["state"] == "fallback"
-        else f"{what} in about {left}"
-    )
+    is_a_deadline = remedy == "restart" and container["state"] == "fallback"
+    return f"{what} in {left} at the latest" if is_a_deadline else f"{what} in about {left}"
 
 
 def model_figures(model: Entry) -> list[str]:

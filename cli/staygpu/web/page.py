@@ -26,17 +26,10 @@ def _templates() -> jinja2.Environment:
 
 def render_page(document: Entry) -> str:
     containers = sorted(document["containers"], key=lambda container: WORST_FIRST.index(container["state"]))
-    return (
-        _templates()
-        .get_template("page.html")
-        .render(
-            status=document,
-            containers=[(container, *_last_day(container["name"], document)) for container in containers],
-            gpus=[(gpu, _shares(gpu)) for gpu in document["gpus"]],
-            incidents=document["incidents"][::-1][:_MOST_INCIDENTS],
-            wording=wording,
-        )
-    )
+    days = [(container, *_last_day(container["name"], document)) for container in containers]
+    gpus, incidents = [(gpu, _shares(gpu)) for gpu in document["gpus"]], document["incidents"][::-1][:_MOST_INCIDENTS]
+    page = _templates().get_template("page.html")
+    return page.render(status=document, containers=days, gpus=gpus, incidents=incidents, wording=wording)
 
 
 @cache
@@ -57,9 +50,8 @@ def _shares(gpu: Entry) -> list[tuple[str, int, str]]:
 def _last_day(name: str, document: Entry) -> tuple[list[tuple[str, float, float]], str]:
     """The strip's pieces, each a kind with its start and width in percent, and the same in a sentence."""
     now = document["at"] or 0
-    incidents = [
-        each for each in document["incidents"] if each["container"] == name and (each["ended"] or now) > now - _DAY
-    ]
+    recent = (each for each in document["incidents"] if (each["ended"] or now) > now - _DAY)
+    incidents = [each for each in recent if each["container"] == name]
     slow = [span for each in incidents for span in each["slow"]]
     spans = {
         "ok": document["watched"],

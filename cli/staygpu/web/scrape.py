@@ -1,25 +1,24 @@
 """What /metrics has."""
 
-from collections.abc import Iterator
+from itertools import chain
 from types import SimpleNamespace
 
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric
+from prometheus_client import Metric, generate_latest
 
 from staygpu import VERSION
-from staygpu_exporter import metrics as exporter_metrics
-from staygpu_exporter.families import gauge
+from staygpu_exporter import metrics as exporter
+from staygpu_exporter.families import families
 from staygpu_exporter.model.snapshot import Snapshot
-from staygpu_watchdog import metrics as watchdog_metrics
+from staygpu_watchdog import metrics as watchdog
 from staygpu_watchdog.report import Report
 
+METRICS = {"build_info": ("Names this release. Always 1.", "version"), **exporter.METRICS, **watchdog.METRICS}
 
-def all_families(snapshot: Snapshot, report: Report) -> Iterator[Metric]:
-    yield gauge("build_info", "Names this release. Always 1.", ["version"], [([VERSION], 1)])
-    yield from exporter_metrics.families(snapshot)
-    yield from watchdog_metrics.families(snapshot, report)
+
+def all_families(snapshot: Snapshot, report: Report) -> list[Metric]:
+    samples = chain([("build_info", (VERSION,), 1)], exporter.samples(snapshot), watchdog.samples(snapshot, report))
+    return families(METRICS, samples)
 
 
 def scrape(snapshot: Snapshot, report: Report) -> str:
-    families = [family for family in all_families(snapshot, report) if family.samples]
-    return generate_latest(SimpleNamespace(collect=lambda: families)).decode()
+    return generate_latest(SimpleNamespace(collect=lambda: all_families(snapshot, report))).decode()

@@ -49,12 +49,5 @@ def _with_room(model: Model, view: View) -> Fault | None:
     fault = Fault(cause=Cause.VRAM_EXHAUSTED, detail=f"There is room for {model.name} again.", models=(model.name,))
     if model.wish_unknown:  # a move would undo a split that a client may have asked for
         return replace(fault, particular=Advice.RELOAD_BY_HAND, evidence=proof)
-    return replace(
-        fault,
-        particular=Advice.NONE,
-        remedy=Remedy.MOVE_BACK,
-        proof=proof,
-        evidence=proof,
-        room=room.free + offset,
-        room_since=max(since, model.loaded_at),
-    )
+    fault = replace(fault, particular=Advice.NONE, remedy=Remedy.MOVE_BACK, proof=proof)
+    return replace(fault, room=room.free + offset, room_since=max(since, model.loaded_at))

@@ -40,14 +40,9 @@ def _left_behind_by_a_loss(view: View) -> Iterator[Fault]:
     started_without = bool(gpuless) and log.first_discovery.found_no_card
     if names or started_without:
         proof = "the container could not open its GPU earlier, and can now"
-        yield Fault(
-            cause=Cause.GPU_ACCESS_LOST,
-            remedy=Remedy.RESTART if started_without else Remedy.MOVE_BACK,
-            models=names,
-            proof=proof,
-            evidence=proof,
-            state=State.FALLBACK if names else State.AT_RISK,
-        )
+        remedy = Remedy.RESTART if started_without else Remedy.MOVE_BACK
+        state = State.FALLBACK if names else State.AT_RISK
+        yield Fault(cause=Cause.GPU_ACCESS_LOST, remedy=remedy, models=names, proof=proof, state=state)
 
 
 def _left_behind_by_an_unseen_loss(view: View) -> Iterator[Fault]:
@@ -55,7 +50,7 @@ def _left_behind_by_an_unseen_loss(view: View) -> Iterator[Fault]:
     if models := [model for model in view.fallen if _suggests_an_unseen_loss(model, view)]:
         proof = "the server claims the GPU for it, its runner holds no VRAM, and the container can open the GPU"
         fault = Fault(cause=Cause.GPU_ACCESS_LOST, remedy=Remedy.MOVE_BACK, state=State.FALLBACK, never_restart=True)
-        yield replace(fault, models=_names(models), proof=proof, evidence=proof)
+        yield replace(fault, models=_names(models), proof=proof)
 
 
 def _suggests_an_unseen_loss(model: Model, view: View) -> bool:
@@ -68,10 +63,9 @@ def _suggests_an_unseen_loss(model: Model, view: View) -> bool:
 
 def _broken_driver(view: View) -> Iterator[Fault]:
     if view.host.driver_fault and view.observed.container.wants_gpu:
-        yield replace(fault_of(view.host.driver_fault), evidence=view.host.problem or "", proof=view.host.problem)
+        yield Fault(cause=view.host.driver_fault, proof=view.host.problem)
     if (probe := view.observed.access.failed) and probe.access is Access.BROKEN:
-        fault = fault_of(Cause.DRIVER_FAULT, detail=f"In the container, {probe.detail}.")
-        yield replace(fault, evidence=probe.detail, proof=probe.detail)
+        yield Fault(cause=Cause.DRIVER_FAULT, detail=f"In the container, {probe.detail}.", proof=probe.detail)
 
 
 def _started_without_a_card(view: View) -> Iterator[Fault]:
@@ -79,9 +73,8 @@ def _started_without_a_card(view: View) -> Iterator[Fault]:
     if not (gpuless := log.server.run.gpuless) or any(each.vram and each.placement in ON_GPU for each in view.models):
         return
     if gpuless.cause is Cause.GPU_ACCESS_LOST:  # the server searches for GPUs only at its start
-        gpuless = replace(
-            gpuless, cause=Cause.NO_GPU, particular=Advice.DENIED_AT_START, remedy=None, worth_a_restart=True
-        )
+        found_none = fault_of(Cause.NO_GPU, cure=Advice.DENIED_AT_START)
+        gpuless = replace(found_none, detail=gpuless.detail, evidence=gpuless.evidence, worth_a_restart=True)
     gpuless = replace(gpuless, models=_names(view.missed))
     may_pass = gpuless.cause in (Cause.NO_GPU, Cause.DRIVER_FAULT, Cause.DRIVER_MISMATCH)
     uses_a_card = any(model.vram or model.claimed_gpu_ratio for model in view.models)
@@ -89,10 +82,8 @@ def _started_without_a_card(view: View) -> Iterator[Fault]:
     if not (may_pass and is_genuine and observed.container.wants_gpu):
         yield gpuless
     elif observed.watchdog.trial_found_a_card:
-        proof = "a trial of the same server has found the card"
-        yield replace(
-            fault_of(Cause.STARTED_BEFORE_DRIVER), evidence=gpuless.evidence, models=gpuless.models, proof=proof
-        )
+        too_early, proof = fault_of(Cause.STARTED_BEFORE_DRIVER), "a trial of the same server has found the card"
+        yield replace(too_early, evidence=gpuless.evidence, models=gpuless.models, proof=proof)
     else:
         worth_a_restart = gpuless.worth_a_restart or (gpuless.cause is Cause.NO_GPU and bool(view.host.gpus))
         yield replace(gpuless, awaits_a_trial=True, worth_a_restart=worth_a_restart)
@@ -138,12 +129,10 @@ def _missed_for_another_reason(view: View) -> Iterator[Fault]:
             continue
         if model.cause is Cause.GPU_ACCESS_LOST and access.probe:
             detail = f"CUDA found no device for {model.name}, although the container can open the GPU."
-            yield replace(fault_of(Cause.DRIVER_FAULT, detail=detail), models=(model.name,))
+            yield Fault(cause=Cause.DRIVER_FAULT, detail=detail, models=(model.name,))
         elif model.vram == 0:
             cause = Cause.VRAM_EXHAUSTED if observed.room.has_lacked(model.need or 0, model.loaded_at) else Cause.NO_GPU
-            yield replace(
-                fault_of(cause, detail=f"The process that runs {model.name} holds no VRAM."), models=(model.name,)
-            )
+            yield Fault(cause=cause, detail=f"The process that runs {model.name} holds no VRAM.", models=(model.name,))
 
 
 DETECTORS: tuple[Callable[[View], Iterator[Fault]], ...] = (

@@ -34,11 +34,8 @@ class Evidence(Value, kw_only=True):
 def evidence_of_models(observed: Observations, now: float) -> Iterator[Evidence]:
     runners, served, log = observed.current_runners(now), observed.served, observed.log
     answers, unlisted = served.is_current(now), list(runners or ())
-    if (
-        observed.container.engine.is_runner
-        and not log.server.run.routes_to_children
-        and log.unloaded_at > log.load_line_at
-    ):
+    is_alone = observed.container.engine.is_runner and not log.server.run.routes_to_children
+    if is_alone and log.unloaded_at > log.load_line_at:
         return  # it sleeps, which its API tells only those who have its key
     for entry in served.models.values():
         # The API and the command line may name a file differently. Of two runners, the older is on its way out.
@@ -118,8 +115,7 @@ def _telling_vram(runner: Runner, served: Served, ready_at: float, observed: Obs
     if runner.vram and runner.vram >= (served.size or 0) * WHOLE_SHARE:
         return runner.vram if observed.runners.at - runner.measured_at < GRACE else None
     may_be_leaving = runner.shrank_at > observed.served.at and observed.served.is_current(now)
-    may_use_another_driver = (
-        container.other_gpu or container.grant.privileged or not container.wants_gpu or (probe and probe.has_no_nodes)
-    )
+    lacks_nvidia = not container.wants_gpu or (probe and probe.has_no_nodes)
+    may_use_another_driver = lacks_nvidia or container.other_gpu or container.grant.privileged
     is_telling = runner.measured_at >= ready_at and not may_be_leaving and (runner.vram or not may_use_another_driver)
     return runner.vram if is_telling else None

@@ -54,10 +54,8 @@ def _going_on(run: _Run, seen: Assessment, now: float, skew: float) -> Iterator[
         known, slowed = run.open.get(fault.cause), [model for model in seen.models if model.name in fault.models]
         incident = _updated(known or _new(seen, fault, now + skew, skew), seen, fault)
         # A program without an API shows no models. After its fallback, its work stays on the CPU.
-        is_slow = any(model.is_current for model in slowed) or (
-            fault.state is State.FALLBACK and not seen.container.engine.api
-        )
-        if is_slow or (fault.state is State.FALLBACK and not incident.slow):
+        has_fallen = fault.state is State.FALLBACK and not (seen.container.engine.api and incident.slow)
+        if has_fallen or any(model.is_current for model in slowed):
             incident = replace(incident, slow=_extended(incident.slow, round(now + incident.skew, 1)))
         if incident.slow and (slowed or fault.state is State.FALLBACK):
             since = min([now - _NOTICED_WITHIN, *(model.loaded_at for model in slowed)])
@@ -69,19 +67,15 @@ def _going_on(run: _Run, seen: Assessment, now: float, skew: float) -> Iterator[
 
 
 def _ending(run: _Run, seen: Assessment, now: float) -> Iterator[IncidentChange]:
-    in_doubt = {
-        plain(each.name, _LONGEST_NAME)
-        for each in seen.models
-        if each.wish_unknown or each.placement is Placement.UNKNOWN
-    }
+    unplaced = (each for each in seen.models if each.wish_unknown or each.placement is Placement.UNKNOWN)
+    in_doubt = {plain(each.name, _LONGEST_NAME) for each in unplaced}
     for cause in run.open.keys() - seen.causes:
         run.missing_since.setdefault(cause, now)
         if seen.complete and not seen.is_settling and in_doubt.isdisjoint(run.open[cause].models):
             yield _end(run, cause, now)
     # The last lines of a slow model can come after its incident has ended.
-    if (last := run.last_slow) and (
-        late := [each for each in run.unclaimed if each[0] + last.skew <= (last.ended or 0)]
-    ):
+    last = run.last_slow
+    if last and (late := [each for each in run.unclaimed if each[0] + last.skew <= (last.ended or 0)]):
         run.last_slow = _with_requests(last, (count for _, count in late))
         run.unclaimed = [each for each in run.unclaimed if each not in late]
         yield IncidentChange(run.last_slow)
@@ -107,12 +101,10 @@ def _new(seen: Assessment, fault: Fault, began: float, skew: float) -> Incident:
 
 
 def _updated(incident: Incident, seen: Assessment, fault: Fault) -> Incident:
-    models = dict.fromkeys((*incident.models, *(plain(model, _LONGEST_NAME) for model in fault.models)))
+    models = tuple(dict.fromkeys((*incident.models, *(plain(model, _LONGEST_NAME) for model in fault.models))))
     state = min(fault.state, incident.state, key=WORST_FIRST.index)
     holders = incident.holders or tuple((plain(name, _LONGEST_NAME), size) for name, size in seen.holders[:_MOST_NAMES])
-    return replace(
-        incident, container=seen.container.name, state=state, models=tuple(models)[:_MOST_NAMES], holders=holders
-    )
+    return replace(incident, container=seen.container.name, state=state, models=models[:_MOST_NAMES], holders=holders)
 
 
 def _with_requests(incident: Incident, counts: Iterable[int]) -> Incident:

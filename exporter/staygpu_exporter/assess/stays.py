@@ -78,10 +78,8 @@ class Stays:
             del self._stays[oldest]
 
     def _at(self, moment: float) -> Iterator[_Stay]:
-        latest = (
-            next((stay for stay in reversed(stays) if stay.since <= moment), None) for stays in self._stays.values()
-        )
-        return (stay for stay in latest if stay and stay.on_the_cpu is not None)
+        begun = ([stay for stay in stays if stay.since <= moment] for stays in self._stays.values())
+        return (stays[-1] for stays in begun if stays and stays[-1].on_the_cpu is not None)
 
 
 def _all_on_the_cpu(stays: Sequence[_Stay]) -> bool:

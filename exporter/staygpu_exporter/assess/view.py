@@ -15,9 +15,7 @@ class View(Value, kw_only=True):
     observed: Observations
     host: HostReading
     models: tuple[Model, ...]
-    last_on_gpu: Mapping[
-        str | None, tuple[float, float]
-    ]  # by key: a runner's start, and when NVML last showed it there
+    last_on_gpu: Mapping[str | None, tuple[float, float]]  # by key: a runner's start, and its last reading there
     now: float
 
     @property

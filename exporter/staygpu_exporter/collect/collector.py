@@ -3,28 +3,15 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.follower import Follower
-from staygpu_exporter.collect.jobs import Jobs, Key
+from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.collect.routine import Routine
-from staygpu_exporter.collect.run_sources import RunSources
-from staygpu_exporter.gpus import Driver
-from staygpu_exporter.model.container import Connect, Container, RunId
+from staygpu_exporter.collect.run_sources import RunSources, Sources, failed
+from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import NotFoundError, SourceError
-from staygpu_exporter.model.readings import (
-    Access,
-    ActivityReading,
-    ApiReading,
-    Cursor,
-    HostReading,
-    Listing,
-    LogStatus,
-    Probe,
-    ProbeReading,
-    Reading,
-)
+from staygpu_exporter.model.job import Job
+from staygpu_exporter.model.readings import Cursor, HostReading, Listing, LogStatus, Reading
 from staygpu_exporter.model.value import replace
-from staygpu_exporter.runtimes import Runtime
 from staygpu_exporter.text import NANOSECONDS
 
 _CALM_LISTING = 30.0
@@ -32,21 +19,14 @@ _YOUNG = 10
 
 
 class Collector:
-    def __init__(
-        self, *, runtime: Runtime, driver: Driver, connect: Connect, jobs: Jobs, clock: Clock, interval: float
-    ) -> None:
-        self._runtime, self._driver, self._connect = runtime, driver, connect
-        self._jobs, self._clock, self._interval = jobs, clock, interval
-        self.deliver: Callable[[Reading], None] = lambda _: None
-        self._listing = Routine(
-            jobs=jobs, clock=clock, key=("list",), work=self._list, then=self._listing_done, least_pause=0.1
-        )
-        self._reading = Routine(
-            jobs=jobs, clock=clock, key=("host",), work=self._read_host, then=self._host_was_read, least_pause=0.25
-        )
-        self._hearing = Routine(jobs=jobs, clock=clock, key=("events",), work=self._hear, then=self._hearing_ended)
+    def __init__(self, sources: Sources, jobs: Jobs, interval: float, deliver: Callable[[Reading], None]) -> None:
+        self._sources, self._runtime, self._deliver = sources, sources.runtime, deliver
+        self._jobs, self._clock, self._interval = jobs, jobs.clock, interval
+        self._listing = Routine(jobs, ("list",), self._list, self._listing_done, least_pause=0.1)
+        self._reading = Routine(jobs, ("host",), self._read_host, self._host_was_read, least_pause=0.25)
+        self._hearing = Routine(jobs, ("events",), self._hear, self._hearing_ended)
         self._followers: dict[RunId, tuple[Follower, Routine[None]]] = {}
-        self._sources: dict[RunId, RunSources] = {}
+        self._runs: dict[RunId, RunSources] = {}
         self._watched: tuple[Container, ...] = ()
         self._close_watch = self._hears_changes = False
 
@@ -66,12 +46,12 @@ class Collector:
     def follow(self, watched: Sequence[tuple[Container, Cursor]]) -> None:
         """From now on, follow these containers and no others."""
         before, self._followers = self._followers, {}
-        asked, self._sources = self._sources, {}
+        asked, self._runs = self._runs, {}
         for container, counted in watched:
             run = container.run
             if run in before and before[run][0].container.engine is not container.engine:  # it has been recognised
                 before.pop(run)[0].stop()
-            self._sources[run] = asked.get(run) or RunSources(self._runtime, self._driver, self._connect, self._clock)
+            self._runs[run] = asked.get(run) or RunSources(self._sources, self._clock)
             if run in before:
                 self._followers[run] = before.pop(run)
                 self._followers[run][0].container = container
@@ -83,34 +63,19 @@ class Collector:
             self._watched = containers
             self._reading.hurry()
 
-    def probe(self, container: Container, *, every_node: bool) -> None:
-        run, at = container.run, self._clock.now()
-        work = partial(self._sources[run].probe, container, every_node=every_node)
-        self._ask(
-            ("probe", run),
-            lambda: ProbeReading(run, work()),
-            lambda problem: ProbeReading(run, Probe(Access.CANNOT_TELL, problem, at)),
-        )
+    def ask(self, container: Container, job: Job, *, every_node: bool) -> None:
+        """Starts a probe, a poll or a sample."""
+        sources, at = self._runs[container.run], self._clock.now()
 
-    def poll(self, container: Container) -> None:
-        run, at = container.run, self._clock.now()
-        work = partial(self._sources[run].poll, container)
-        self._ask(("poll", run), work, lambda problem: ApiReading(run, at, None, problem))
+        def deliver(answer: Reading | SourceError) -> None:
+            self._deliver(failed(job, container.run, at, str(answer)) if isinstance(answer, SourceError) else answer)
 
-    def sample(self, container: Container) -> None:
-        run, since = container.run, self._clock.now()
-        work = partial(self._sources[run].sample, container)
-        self._ask(("sample", run), work, lambda problem: ActivityReading(run, since, self._clock.now(), None, problem))
-
-    def _ask(self, key: Key, question: Callable[[], Reading], failure: Callable[[str], Reading]) -> None:
-        self._jobs.start(
-            key,
-            question,
-            lambda answer: self.deliver(failure(str(answer)) if isinstance(answer, SourceError) else answer),
-        )
+        probe = partial(sources.probe, every_node=every_node)
+        works: dict[Job, Callable[[Container], Reading]] = {Job.POLL: sources.poll, Job.SAMPLE: sources.sample}
+        self._jobs.start((job.name.lower(), container.run), partial(works.get(job, probe), container), deliver)
 
     def _post(self, reading: Reading) -> None:
-        self._jobs.post(partial(self.deliver, reading))
+        self._jobs.post(partial(self._deliver, reading))
 
     def _new_follower(self, container: Container, counted: Cursor) -> tuple[Follower, Routine[None]]:
         since = container.log_since if container.engine.logs_loads else int(self._clock.wall() * NANOSECONDS)
@@ -118,13 +83,11 @@ class Collector:
 
         def ended(error: SourceError | None) -> float:
             if error and not isinstance(error, NotFoundError):
-                self.deliver(LogStatus(container.run, str(error)))
+                self._deliver(LogStatus(container.run, str(error)))
             self._listing.hurry()  # a log ends when its container stops
             return follower.next_pause()
 
-        return follower, Routine(
-            jobs=self._jobs, clock=self._clock, key=("log", follower), work=follower.read, then=ended
-        )
+        return follower, Routine(self._jobs, ("log", follower), follower.read, ended)
 
     def _list(self) -> Listing:
         at = self._clock.now()
@@ -132,9 +95,9 @@ class Collector:
 
     def _listing_done(self, listing: Listing | SourceError) -> float:
         if isinstance(listing, SourceError):
-            self.deliver(Listing(at=self._clock.now(), problem=str(listing)))
+            self._deliver(Listing(at=self._clock.now(), problem=str(listing)))
             return 2
-        self.deliver(listing)
+        self._deliver(listing)
         # A stop shows as the end of a followed log. Only a start needs Docker's events or frequent polling.
         calm = self._hears_changes or (self._followers and all(container.running for container in listing.watched))
         # A server inside another program's image can be recognised only once it has started.
@@ -149,7 +112,7 @@ class Collector:
     def _heard(self, reading: Reading) -> None:
         self._hears_changes = True
         self._listing.hurry()
-        self.deliver(reading)
+        self._deliver(reading)
 
     def _hearing_ended(self, _error: SourceError | None) -> float:
         heard, self._hears_changes = self._hears_changes, False
@@ -159,12 +122,11 @@ class Collector:
 
     def _read_host(self) -> HostReading:
         at, watched = self._clock.now(), self._watched
-        return replace(self._driver.read(watched), at=at, containers=frozenset(container.id for container in watched))
+        return replace(self._sources.driver.read(watched), at=at, containers=frozenset(each.id for each in watched))
 
     def _host_was_read(self, host: HostReading | SourceError) -> float:
         if isinstance(host, SourceError):
-            host = HostReading(
-                at=self._clock.now(), problem=str(host), containers=frozenset(each.id for each in self._watched)
-            )
-        self.deliver(host)
+            ids = frozenset(each.id for each in self._watched)
+            host = HostReading(at=self._clock.now(), problem=str(host), containers=ids)
+        self._deliver(host)
         return self._interval

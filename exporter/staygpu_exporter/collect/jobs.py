@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import structlog
 
+from staygpu_exporter.clock import Clock
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.text import plain
 
@@ -32,15 +33,16 @@ def in_a_thread(key: Key, run: Callable[[], None]) -> None:
 
 
 class Jobs:
-    def __init__(self, launch: Launch = in_a_thread, room: int = _ROOM) -> None:
-        self._launch = launch
+    def __init__(self, clock: Clock, launch: Launch = in_a_thread, room: int = _ROOM) -> None:
+        self.clock, self._launch = clock, launch
         self._running: set[Key] = set()
         self._callbacks: queue.Queue[Callable[[], None]] = queue.Queue(room)
         self._next: Callable[[], None] | None = None
         self._logged: set[tuple[Hashable, type]] = set()
 
-    def is_running(self, key: Key) -> bool:
-        return key in self._running
+    def is_running(self, *key: Hashable) -> bool:
+        """That job or, for the start of a key, any such."""
+        return any(each[: len(key)] == key for each in self._running)
 
     def start(self, key: Key, work: Callable[[], _Result], then: Callable[[_Result | SourceError], None]) -> None:
         """Does nothing while a job with that key runs."""

@@ -6,16 +6,14 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs, Key
 from staygpu_exporter.model.errors import SourceError
 
 _Result = TypeVar("_Result")
 
 
-class Routine(Struct, Generic[_Result], kw_only=True):
+class Routine(Struct, Generic[_Result]):
     jobs: Jobs
-    clock: Clock
     key: Key
     work: Callable[[], _Result]
     then: Callable[[_Result | SourceError], float]  # takes a run's result, and returns the pause before the next
@@ -30,15 +28,15 @@ class Routine(Struct, Generic[_Result], kw_only=True):
 
     def tick(self) -> float:
         """Starts a run if one is due. Returns the seconds until it needs another tick."""
-        if self.jobs.is_running(self.key):
+        if self.jobs.is_running(*self.key):
             return math.inf
         pause = min(self.least_pause, self._pause) if self._hurried else self._pause
-        if (left := self._ended_at + pause - self.clock.now()) > 0:
+        if (left := self._ended_at + pause - self.jobs.clock.now()) > 0:
             return left
         self._hurried = False
         self.jobs.start(self.key, self.work, self._end)
         return math.inf
 
     def _end(self, result: _Result | SourceError) -> None:
-        self._ended_at = self.clock.now()
+        self._ended_at = self.jobs.clock.now()
         self._pause = self.then(result)

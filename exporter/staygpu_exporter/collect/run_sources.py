@@ -10,11 +10,12 @@ from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.gpus import Driver
 from staygpu_exporter.gpus.nvidia.probe import probe_script, read_probe
-from staygpu_exporter.model.container import Connect, Container
+from staygpu_exporter.model.container import Connect, Container, RunId
 from staygpu_exporter.model.engine import Call
 from staygpu_exporter.model.errors import ForbiddenError, SourceError
-from staygpu_exporter.model.readings import Access, ActivityReading, ApiReading, Probe, Usage
-from staygpu_exporter.model.value import replace
+from staygpu_exporter.model.job import Job
+from staygpu_exporter.model.readings import Access, ActivityReading, ApiReading, Probe, ProbeReading, Reading, Usage
+from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.runtimes import Runtime
 from staygpu_exporter.text import plain
 
@@ -28,32 +29,45 @@ _MOST_MODELS = 64
 _PROBE_TIMEOUT = 25
 
 
+class Sources(Value, kw_only=True):
+    runtime: Runtime
+    driver: Driver
+    connect: Connect
+
+
+def failed(job: Job, run: RunId, at: float, problem: str) -> Reading:
+    """What a job gives in place of its reading."""
+    if job is Job.PROBE:
+        return ProbeReading(run, Probe(Access.CANNOT_TELL, problem, at))
+    return ApiReading(run, at, None, problem) if job is Job.POLL else ActivityReading(run, at, at, None, problem)
+
+
 class RunSources:
-    def __init__(self, runtime: Runtime, driver: Driver, connect: Connect, clock: Clock) -> None:
-        self._runtime, self._driver, self._connect, self._clock = runtime, driver, connect, clock
+    def __init__(self, sources: Sources, clock: Clock) -> None:
+        self._sources, self._runtime, self._clock = sources, sources.runtime, clock
         self._call: Call | None = None
         self._notes: dict[str, Any] = {}
         self._probe_retry, self._probe_problem = Backoff(first=10, longest=900), ""
 
-    def probe(self, container: Container, *, every_node: bool) -> Probe:
+    def probe(self, container: Container, *, every_node: bool) -> Reading:
         """Docker cannot remove an exec that hangs or was never started, so such probes back off."""
         at = self._clock.now()
         if at < self._probe_retry.due:
-            return Probe(Access.CANNOT_TELL, self._probe_problem, at)
+            raise SourceError(self._probe_problem)
         try:
             output = self._runtime.execute(container, probe_script(every_node=every_node), _PROBE_TIMEOUT)
         except SourceError as error:
             self._probe_problem = str(error)
             if isinstance(error, ForbiddenError) or self._clock.now() - at > _PROBE_TIMEOUT - 1:
                 self._probe_retry.fail(self._clock.now())
-            return Probe(Access.CANNOT_TELL, str(error), at)
+            raise
         self._probe_retry.reset()
-        return read_probe(output, at, container.grant.user_mounts)
+        return ProbeReading(container.run, read_probe(output, at, container.grant.user_mounts))
 
     def poll(self, container: Container) -> ApiReading:
         assert container.engine.api
         at = self._clock.now()
-        self._call = self._call or self._connect(container)
+        self._call = self._call or self._sources.connect(container)
         try:
             models = container.engine.api.loaded_models(self._call, self._notes)[:_MOST_MODELS]
             named = tuple(replace(model, name=plain(model.name, 400)) for model in models)
@@ -84,15 +98,14 @@ class RunSources:
         return ActivityReading(container.run, since, self._clock.now(), busy, problem, models)
 
     def _usage(self, container: Container) -> Usage:
-        return self._driver.usage(container) or self._runtime.usage(container)
+        return self._sources.driver.usage(container) or self._runtime.usage(container)
 
     def _is_reading(self, container: Container) -> bool:
         """On a shared network the interfaces count other programs too. Its own counters can be read only by exec."""
         with suppress(ForbiddenError):
             counts: defaultdict[str, list[int]] = defaultdict(list)
-            for file, count in re.findall(
-                r"(/proc/\d+/io) (\d{1,20})", self._runtime.execute(container, _READ_COUNTERS)
-            ):
+            output = self._runtime.execute(container, _READ_COUNTERS)
+            for file, count in re.findall(r"(/proc/\d+/io) (\d{1,20})", output):
                 counts[file].append(int(count))
             return sum(each[-1] - each[0] for each in counts.values()) > DOWNLOAD_BYTES_A_SECOND
         return True

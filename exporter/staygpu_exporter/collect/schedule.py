@@ -35,6 +35,11 @@ class Schedule:
                 due.add(Job.SAMPLE)
         return due - self.running
 
+    def take_due(self, wanted: Wanted, now: float) -> list[Job]:
+        self.running |= (jobs := self.due(wanted, now))
+        self.probed_at = now if Job.PROBE in jobs else self.probed_at
+        return [job for job in Job if job in jobs]
+
     def needs_every_node(self) -> bool:
         """Whether a routine probe must open the cards. A loss usually takes the control nodes too, which suffice."""
         probe, grant = self._observed.access.probe, self._observed.container.grant

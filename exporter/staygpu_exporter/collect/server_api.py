@@ -33,9 +33,8 @@ class ServerApi:
         status, answer = self._fetch(path, body, timeout)
         where = plain(self._urls[0] + path if self._urls else path)
         if status != 200:
-            raise _ERRORS.get(status, SourceError)(
-                f"{where} gave {status}: {plain(answer[:2000].decode(errors='replace'), 160)}"
-            )
+            said = plain(answer[:2000].decode(errors="replace"), 160)
+            raise _ERRORS.get(status, SourceError)(f"{where} gave {status}: {said}")
         try:
             return json.loads(answer)
         except (ValueError, RecursionError) as error:

@@ -60,9 +60,8 @@ class FaultGroup(Struct):
         self._lasting = found if lasts else self._lasting
         self.count += 1 + found.repeats
         self.last_line = max(self.last_line, found.line + found.repeats)
-        if len(self.examples) < _MOST_EXAMPLES and _kind(found.evidence) not in [
-            _kind(known.evidence) for known in self.examples
-        ]:
+        kinds = (_kind(known.evidence) for known in self.examples)
+        if len(self.examples) < _MOST_EXAMPLES and _kind(found.evidence) not in kinds:
             self.examples.append(found)
 
     def take_back(self, found: Fault) -> int:
@@ -123,9 +122,8 @@ class _Reader:
             fact, prefix = entry.fact, entry.prefix
             if isinstance(fact, facts.AccessLines):
                 self._saw_access = True
-                self._saw_a_failure = self._saw_a_failure or (
-                    not self._faults and bool(_FAILED_REQUEST.search(fact.text))
-                )
+                if not (self._saw_a_failure or self._faults):
+                    self._saw_a_failure = bool(_FAILED_REQUEST.search(fact.text))
             else:
                 self._saw_more = True
             if isinstance(fact, facts.ContextError):

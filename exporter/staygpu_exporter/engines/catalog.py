@@ -19,9 +19,7 @@ ENGINES: tuple[Engine, ...] = (ollama.ENGINE, llama_server.ENGINE, model_runner.
 def scanner(*engines: Engine) -> Scanner:
     """For the log of these engines or, without any, for a saved log that could be anyone's."""
     engines = engines or ENGINES
-    speakers = [
-        speaker for each in engines for speaker in (llama_server.ENGINE if each.runs_llama_cpp else GENERIC, each)
-    ]
+    speakers = [one for each in engines for one in (llama_server.ENGINE if each.runs_llama_cpp else GENERIC, each)]
     tables: dict[Engine | None, Sequence[Rule]] = {None: RULES if llama_server.ENGINE in speakers else ()}
     return Scanner(tables | {speaker: speaker.rules for speaker in speakers}, MODEL_METADATA)
 

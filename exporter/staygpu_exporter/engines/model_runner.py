@@ -66,14 +66,8 @@ def _loaded_models(call: Call, notes: dict[str, Any]) -> list[Served]:
         for name in (entry["model_name"] for entry in running):
             spellings = (f"/{name}", f"/{name}:latest")
             notes[name] = next((key for tag, key in tags.items() if f"/{tag}".endswith(spellings)), None)
-    return [
-        Served(
-            name=entry["model_name"],
-            key=notes[entry["model_name"]],
-            busy=bool(entry.get("in_use") or entry.get("loading")),
-        )
-        for entry in running
-    ]
+    is_busy = [(entry["model_name"], bool(entry.get("in_use") or entry.get("loading"))) for entry in running]
+    return [Served(name=name, key=notes[name], busy=busy) for name, busy in is_busy]
 
 
 ENGINE = Engine(

@@ -50,6 +50,9 @@ _PARTICULAR = {
 }
 _DEVICE_MUST_EXIST = "Check first with `ls` that the host has each such device, or the container will not start."
 _VULKAN = "Use the Vulkan backend (OLLAMA_VULKAN=1 from Ollama 0.12.11, or a Vulkan build of llama.cpp)"
+_OVERRIDE_GFX = (
+    " Or set HSA_OVERRIDE_GFX_VERSION to a close target that ROCm supports: 10.3.0 for gfx103x, 11.0.0 for gfx110x."
+)
 _ANY_INSTALLATION = {
     Cause.GPU_ACCESS_LOST: (
         "The usual trigger is `systemctl daemon-reload` or `docker update` on the host. `staygpu run` guards against "
@@ -83,27 +86,23 @@ _WITHOUT_GGML = {
 }
 
 
-def tailor(fault: Fault, installation: Installation) -> Fault:
+def tailor(fault: Fault, installation: Installation, container: str = "NAME") -> Fault:
     general = _WITHOUT_GGML.get(fault.cause) if not installation.runs_ggml else None
+    advice = fault.advice or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
     if fault.particular and not (general and fault.particular in (Advice.GRAPH_TOO_BIG, Advice.BAD_ESTIMATE)):
         advice = _PARTICULAR[fault.particular]
-    else:
-        advice = (
-            fault.advice or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
-        )
-    return replace(
-        fault, advice=Template(advice).safe_substitute(_words(installation)), restart_step=_restart_step(installation)
-    )
+    advice = Template(advice).safe_substitute(_words(installation))
+    return replace(fault, advice=advice, restart_step=_restart_step(installation, container))
 
 
-def _restart_step(installation: Installation) -> str:
+def _restart_step(installation: Installation, container: str) -> str:
     if installation.install in ("windows", "mac"):
         return "Quit the server and start it again"
     if installation.install == "service":
         return "Restart the service (`sudo systemctl restart ollama`)"
     if installation.vendor in ("amd", "intel"):
-        return "Restart the container (`docker restart NAME`)"
-    return "If `nvidia-smi` works on the host, restart the container (`docker restart NAME`)"
+        return f"Restart the container (`docker restart {container}`)"
+    return f"If `nvidia-smi` works on the host, restart the container (`docker restart {container}`)"
 
 
 def _words(installation: Installation) -> dict[str, str]:
@@ -112,21 +111,17 @@ def _words(installation: Installation) -> dict[str, str]:
     monitor = "Task Manager" if installation.install == "windows" else monitors.get(installation.vendor or "", "")
     image = "pull the `:rocm` image" if installation.vendor == "amd" else "pull a GPU build of the image again"
     package = "install it again with its own installer, or add your distribution's CUDA or ROCm package for it"
-    restart = ", and start the server again"
+    restart, has_persistence = ", and start the server again", is_nvidia and installation.install != "windows"
+    recreate = {"container": ", and create the container again", None: f"{restart}, or create its container again"}
+    reinstall = {"container": image, None: f"{image} or, outside a container, {package}"}
     logs = {"windows": "the Event Viewer", "mac": "the Console app"}
     return {
         "driver": "macOS" if installation.install == "mac" else "the GPU's driver",
         "monitor": "`nvidia-smi` on the host" if is_nvidia else monitor,
-        "persistence": " `sudo nvidia-smi -pm 1` keeps NVIDIA's driver ready."
-        * (is_nvidia and installation.install != "windows"),
-        "recreate": {
-            "container": ", and create the container again",
-            None: f"{restart}, or create its container again",
-        }.get(installation.install, restart),
+        "persistence": " `sudo nvidia-smi -pm 1` keeps NVIDIA's driver ready." * has_persistence,
+        "recreate": recreate.get(installation.install, restart),
         "not_first": "; do not restart the container first, as it may not start again" * is_contained,
-        "reinstall": {"container": image, None: f"{image} or, outside a container, {package}"}.get(
-            installation.install, package
-        ),
+        "reinstall": reinstall.get(installation.install, package),
         "system_log": logs.get(installation.install or "", "the host's `sudo dmesg`"),
     }
 
@@ -156,14 +151,8 @@ def _for_the_card(cause: Cause, installation: Installation) -> str:
         case Cause.DRIVER_MISMATCH:
             return "Install the vendor's current driver, and reboot."
         case Cause.UNSUPPORTED_GPU if installation.vendor == "amd":
-            override = (
-                " Or set HSA_OVERRIDE_GFX_VERSION to a close target that ROCm supports, such as 10.3.0 for gfx103x or "
-                "11.0.0 for gfx110x."
-            )
-            other_build = (
-                _VULKAN if installation.runs_ggml else "Use a build of the program for a ROCm that supports this card"
-            )
-            return f"{other_build}.{override * (installation.install != 'windows')}"
+            other_build = _VULKAN if installation.runs_ggml else "Use a build for a ROCm that supports this card"
+            return f"{other_build}.{_OVERRIDE_GFX * (installation.install != 'windows')}"
         case Cause.UNSUPPORTED_GPU if installation.install == "mac":
             return "Use a newer or an older release, or update macOS. A restart will not help."
         case Cause.UNSUPPORTED_GPU:
@@ -182,11 +171,8 @@ def _no_gpu(installation: Installation) -> str:
     is_contained = installation.install in ("container", None)
     if installation.vendor == "apple" or installation.install == "mac":
         return "Only Apple silicon has a GPU for this, and only outside Docker. Run the native arm64 build."
-    amd = (
-        "Check that `rocminfo` lists the card for its user"
-        if installation.install != "windows"
-        else "Install AMD's current driver"
-    )
+    is_windows = installation.install == "windows"
+    amd = "Install AMD's current driver" if is_windows else "Check that `rocminfo` lists the card for its user"
     amd += ", and use the `:rocm` image with `--device /dev/kfd --device /dev/dri`." if is_contained else "."
     intel = _VULKAN + (", with `--device /dev/dri`." if is_contained else ".")
     nvidia = "Check that `nvidia-smi` works on the host"

@@ -48,9 +48,7 @@ def exposure_of(container: Container, probe: Probe | None) -> Exposure:
         return Exposure(verdict=f"Not exposed: {_WHY_SAFE[protection].format(how=how)}.")
 
     hooked = hooked_nodes(grant, probe)
-    triggers = (
-        "`docker update`" if platform.cgroup_driver == "cgroupfs" else "`systemctl daemon-reload` or `docker update`"
-    )
+    triggers = "`systemctl daemon-reload` or " * (platform.cgroup_driver != "cgroupfs") + "`docker update`"
     unnamed = ", ".join(sorted((hooked or frozenset()) - grant.named))
     what = unnamed if unnamed and CONTROL_NODE in grant.named else "its GPU"
     verdict = f"Exposed: it gets {what} through NVIDIA's hook, so {triggers} can take that away."

@@ -17,21 +17,15 @@ def explained(seen: Assessment, observed: Observations, holders: Mapping[tuple[s
     cards, held = {gpu.uuid for gpu in observed.room.cards}, Counter[str]()
     for (holder, card), size in holders.items() if seen.faults else ():
         held += {holder: size * (card in cards)}
-    others = ", ".join(
-        [f"{holder} holds {size_text(size)}" for holder, size in held.most_common() if holder != name][:3]
-    )
+    others = [f"{holder} holds {size_text(size)}" for holder, size in held.most_common() if holder != name][:3]
 
     def told(fault: Fault) -> Fault:
         if fault.cause is Cause.GPU_ACCESS_LOST:
             fault = replace(fault, advice=exposure.permanent_fix or "")
-        fault = tailor(fault, observed.log.server.installation)
-        is_held = (
-            fault.cause is Cause.VRAM_EXHAUSTED
-            and others
-            and fault.particular not in (Advice.NONE, Advice.RELOAD_BY_HAND)
-        )
-        return replace(
-            fault, restart_step=fault.restart_step.replace("NAME", name), held_now=f"Now {others}." if is_held else ""
-        )
+        has_room = fault.particular in (Advice.NONE, Advice.RELOAD_BY_HAND)
+        if fault.cause is Cause.VRAM_EXHAUSTED and others and not has_room:
+            fault = replace(fault, held_now=f"Now {', '.join(others)}.")
+        fault = replace(fault, evidence=fault.evidence or fault.proof or "")
+        return tailor(fault, observed.log.server.installation, name)
 
     return replace(seen, faults=tuple(map(told, seen.faults)), exposure=exposure, holders=tuple(held.most_common()))

@@ -7,7 +7,7 @@ from staygpu_exporter.interpret.logged_run import LoggedRun
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
+from staygpu_exporter.model.fault import Advice, Cause, Fault
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import GIB
@@ -47,9 +47,8 @@ def explain_load(
         if loading.error and isinstance(loading.error.fact, facts.CudaError | facts.GpuError):
             return explain_error(engine, run, loading.error)
         return failure_fault(last, loading.complaint)
-    return run.gpuless or _why_on_the_cpu(
-        engine, run, loading, loading.no_gpu or loading.plan.entry or loading.offloaded_entry or last
-    )
+    evidence = loading.no_gpu or loading.plan.entry or loading.offloaded_entry or last
+    return run.gpuless or _why_on_the_cpu(engine, run, loading, evidence)
 
 
 def explain_unfinished(engine: Engine, run: LoggedRun, loading: Loading, *, superseded: bool) -> Fault | None:
@@ -71,15 +70,8 @@ def explain_unfinished(engine: Engine, run: LoggedRun, loading: Loading, *, supe
 
 
 def started_too_early(gpuless: Fault) -> Fault:
-    detail = f"{gpuless.detail} After a restart with the same version and settings, it found the card."
-    return replace(
-        gpuless,
-        cause=Cause.STARTED_BEFORE_DRIVER,
-        detail=detail.strip(),
-        advice="",
-        particular=None,
-        remedy=Remedy.RESTART,
-    )
+    detail = f"{gpuless.detail} After a restart with the same version and settings, it found the card.".strip()
+    return replace(fault_of(Cause.STARTED_BEFORE_DRIVER, detail=detail), evidence=gpuless.evidence, line=gpuless.line)
 
 
 def _why_on_the_cpu(engine: Engine, run: LoggedRun, loading: Loading, evidence: LogEntry) -> Fault:
@@ -92,12 +84,9 @@ def _why_on_the_cpu(engine: Engine, run: LoggedRun, loading: Loading, evidence: 
     # Ollama's own engine plans no layers for a card that is gone, just as for one that is full.
     may_be_gone = loading.no_gpu or (run.refresh_failed and not loading.cuda_ready)
     if (none_fitted or loading.did_not_fit) and not may_be_gone:
-        spill = misfit(loading, run.cards_size)
-        return (
-            spill
-            if spill and spill.cause is Cause.CONTEXT_TOO_LARGE
-            else shortage_fault(loading, evidence, run.card_sizes)
-        )
+        if (spill := misfit(loading, run.cards_size)) and spill.cause is Cause.CONTEXT_TOO_LARGE:
+            return spill
+        return shortage_fault(loading, evidence, run.card_sizes)
     unused = "It had found one earlier, but this load did not use it."
     return run.loss or replace(fault_of(Cause.NO_GPU, evidence, unused, Advice.GPU_WENT_UNUSED), worth_a_restart=True)
 
@@ -117,7 +106,7 @@ def _without_a_known_gpu(engine: Engine, loading: Loading, evidence: LogEntry) -
 
 def _explain_no_gpu(loading: Loading, evidence: LogEntry) -> Fault:
     """A backend that is compiled in logs its search. One that is a library is skipped in silence without a driver."""
-    if loading.only_cpu_listed and not (loading.backends or loading.searched_for_devices):
+    if facts.OnlyCpuListed in loading.kinds and not (loading.backends or loading.searched_for_devices):
         return fault_of(Cause.BACKEND_MISSING, evidence, cure=Advice.CPU_BUILD)
     return fault_of(Cause.NO_GPU, evidence)
 

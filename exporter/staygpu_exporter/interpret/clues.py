@@ -33,12 +33,9 @@ def with_clues(installation: Installation, entry: LogEntry) -> Installation:
     if isinstance(fact, facts.RunsAsAService):
         return replace(installation, install="service")
     if isinstance(fact, _WITH_PATHS):
-        if not installation.install:
-            installation = replace(
-                installation, install=next((kind for kind, path in _INSTALLS.items() if path.search(entry.text)), None)
-            )
-        if "/usr/lib/wsl" in entry.text:
-            installation = replace(installation, wsl=True)
+        shown = next((kind for kind, path in _INSTALLS.items() if path.search(entry.text)), None)
+        wsl = installation.wsl or "/usr/lib/wsl" in entry.text
+        return replace(installation, install=installation.install or shown, wsl=wsl)
     return installation
 
 

@@ -27,11 +27,8 @@ def need_of(loading: Loading) -> Need | None:
         return None
     cache = (estimate and estimate.cache) or sum(size for (_, kind), size in buffers.items() if kind != "compute")
     graphs = {device: size for (device, kind), size in buffers.items() if kind == "compute"}
-    graph = (
-        (estimate and estimate.graph)
-        or sum(size for device, size in graphs.items() if is_gpu(device))
-        or sum(graphs.values())
-    )
+    on_cards = sum(size for device, size in graphs.items() if is_gpu(device))
+    graph = (estimate and estimate.graph) or on_cards or sum(graphs.values())
     fixed = weights + (llama_server if loading.plan.requested_layers is None else ollama).ENGINE.reserve
     beyond = max((loading.plan.required or 0) - fixed - cache - graph, 0)
     fixed += loading.plan.overhead
@@ -47,16 +44,12 @@ def misfit(loading: Loading, cards_size: int) -> Fault | None:
     total = sum(card.total or 0 for card in loading.cards.values()) or cards_size
     evidence = loading.offloaded_entry or loading.plan.entry
     if need.total <= total and is_held(free, total):
-        detail = (
-            f"The model needs {size_text(need.total)}, "
-            f"and other programs or models held {size_text(total - free)} of the {size_text(total)}."
-        )
+        held = f"other programs or models held {size_text(total - free)} of the {size_text(total)}"
+        detail = f"The model needs {size_text(need.total)}, and {held}."
         return fault_of(Cause.VRAM_EXHAUSTED, evidence, detail, Advice.CARD_IS_HELD)
     if not (context and context > USUAL_CONTEXT and need.cache):
         return None
     fitting = int(context * (free - need.fixed) / need.growing) // _CONTEXT_STEP * _CONTEXT_STEP
-    detail = (
-        f"A context of {context} tokens takes {size_text(need.cache)} of KV cache. "
-        f"About {fitting} would fit in the {size_text(free)} that was free."
-    )
+    detail = f"A context of {context} tokens takes {size_text(need.cache)} of KV cache."
+    detail += f" About {fitting} would fit in the {size_text(free)} that was free."
     return fault_of(Cause.CONTEXT_TOO_LARGE, evidence, detail) if fitting >= _LEAST_CONTEXT else None

@@ -80,7 +80,6 @@ class Loading(Struct, kw_only=True):
     offloaded: facts.Offloaded | None = None
     loader_weights: dict[str, int] = {}
     summary_weights: dict[str, int] = {}
-    summary_is_estimate: bool = False
     working_buffers: dict[tuple[str, str], int] = {}
     offloaded_entry: LogEntry | None = None
     overflowing: int = 0
@@ -88,10 +87,8 @@ class Loading(Struct, kw_only=True):
     backends: set[bool] = set()  # for each that it loaded, whether that is a GPU's
     backend_entry: LogEntry | None = None
     wishes_gpu: bool | None = None
-    in_draft: bool = False
-    cache_did_not_fit: bool = False
+    kinds: set[type[facts.Fact]] = set()  # of the facts that its lines have given
     found_no_backend: bool = False
-    only_cpu_listed: bool = False
     searched_for_devices: bool = False
     did_not_fit: bool = False
     shortage: LogEntry | None = None  # the first allocation that failed
@@ -101,11 +98,10 @@ class Loading(Struct, kw_only=True):
 
     def add(self, entry: LogEntry) -> None:
         self.latest = entry
-        if self.in_draft and isinstance(entry.fact, _OF_ONE_MODEL):
+        if facts.DraftBegan in self.kinds and isinstance(entry.fact, _OF_ONE_MODEL):
             return
+        self.kinds.add(type(entry.fact))
         match fact := entry.fact:
-            case facts.DraftBegan():
-                self.in_draft = True
             case facts.Overflowing():
                 self.overflowing += fact.layers
             case facts.ContextSet():
@@ -138,16 +134,10 @@ class Loading(Struct, kw_only=True):
                 self.offloaded, self.offloaded_entry, self.loader_weights = fact, entry, {}
             case facts.Weights() if len(self.loader_weights) + len(self.summary_weights) < MOST_DEVICES:
                 (self.loader_weights if fact.from_loader else self.summary_weights)[fact.device] = fact.size
-            case facts.SummaryIsEstimate():
-                self.summary_is_estimate = True
             case facts.WorkingBuffer() if len(self.working_buffers) < MOST_DEVICES:
                 self.working_buffers[fact.device, fact.kind] = fact.size
             case facts.Complaint():
                 self.complaint = self.complaint or entry
-            case facts.CacheDidNotFit():
-                self.cache_did_not_fit = True
-            case facts.OnlyCpuListed():
-                self.only_cpu_listed = True
             case facts.DidNotFit():
                 self.did_not_fit = True
             case facts.AllocationFailed() | facts.HostMemoryShort():
@@ -204,7 +194,7 @@ class Loading(Struct, kw_only=True):
     @property
     def weights(self) -> dict[str, int]:
         """Where the weights really went."""
-        return self.loader_weights or ({} if self.summary_is_estimate else self.summary_weights)
+        return self.loader_weights or ({} if facts.SummaryIsEstimate in self.kinds else self.summary_weights)
 
     @property
     def layers(self) -> tuple[int, int] | None:
@@ -221,16 +211,11 @@ class Loading(Struct, kw_only=True):
             return Placement.GPU if self.wishes_gpu and not self.init_failure else Placement.CPU
         if self.offloaded and not self.offloaded.gpu_layers:
             return Placement.CPU
+        has_no_gpu = self.no_gpu or server_has_no_gpu or (self.init_failure and not self.cards)
         if self.weights:
             if not any(map(is_gpu, self.weights)):
                 return Placement.CPU
-        elif (
-            self.cpu_requested
-            or self.no_gpu
-            or server_has_no_gpu
-            or (self.init_failure and not self.cards)
-            or (self.lacks_a_gpu_backend and self.plan.gpu_layers)
-        ):
+        elif self.cpu_requested or has_no_gpu or (self.lacks_a_gpu_backend and self.plan.gpu_layers):
             return Placement.CPU
         elif not self.offloaded:
             return Placement.CPU if self.plan.gpu_layers == 0 else Placement.UNKNOWN

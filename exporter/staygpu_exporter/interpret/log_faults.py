@@ -120,7 +120,7 @@ def shortage_fault(loading: Loading, entry: LogEntry, card_sizes: Mapping[str, i
         why, cure = "That should have fitted, so the free figure was wrong or out of date.", Advice.BAD_ESTIMATE
     elif free is not None and total and is_held(free, total) and (needed or 0) <= total:
         why, cure = f"Other programs or models held {size_text(total - free)}.", Advice.CARD_IS_HELD
-    elif loading.cache_did_not_fit and failed.size and (loading.context or math.inf) > USUAL_CONTEXT:
+    elif facts.CacheDidNotFit in loading.kinds and failed.size and (loading.context or math.inf) > USUAL_CONTEXT:
         context = f"A context of {loading.context} tokens" if loading.context else "The context"
         return fault_of(Cause.CONTEXT_TOO_LARGE, entry, f"{context} did not fit with its KV cache. {numbers}.")
     elif placed and failed.size:

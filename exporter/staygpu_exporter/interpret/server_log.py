@@ -6,13 +6,7 @@
 import re
 from typing import TypeVar
 
-from staygpu_exporter.interpret.causes import (
-    chose_the_cpu,
-    explain_error,
-    explain_load,
-    explain_unfinished,
-    started_too_early,
-)
+from staygpu_exporter.interpret import causes
 from staygpu_exporter.interpret.clues import with_clues
 from staygpu_exporter.interpret.fit import misfit, need_of
 from staygpu_exporter.interpret.load import Load, Loading
@@ -123,7 +117,7 @@ class ServerLog:
                 self._read_server(entry)
 
     def _read_server(self, entry: LogEntry) -> None:
-        run = self.run
+        run, has_runners = self.run, self.engine.runs_llama_cpp
         match fact := entry.fact:
             case facts.ServerStarted():
                 self._start_run(fact)
@@ -137,10 +131,8 @@ class ServerLog:
             case facts.DiscoveryProblem() if self._installation.vendor != "nvidia" or fact.vendor in ("nvidia", None):
                 run.note_problem(entry, fact)
             case facts.ModelNamed():
-                latest = self.run.latest_load
-                key = fact.key or (
-                    latest.model if latest and entry.line - self._loaded_on_line <= _NAME_FOLLOWS else None
-                )
+                latest = run.latest_load if entry.line - self._loaded_on_line <= _NAME_FOLLOWS else None
+                key = fact.key or (latest and latest.model)
                 if key and key not in self.names and len(self.names) < _MOST_MODELS:
                     self.names[key] = fact.name
             case facts.OnlyCpuRunners():
@@ -152,13 +144,11 @@ class ServerLog:
             case facts.NothingDiscovered():
                 self._note_no_gpu(entry)
             case facts.ContextError():
-                self._tell(explain_error(self.engine, self.run, entry))
-            case facts.GpuError(vendor="intel") if (
-                not self.engine.runs_llama_cpp and self._installation.vendor == "nvidia"
-            ):
+                self._tell(causes.explain_error(self.engine, self.run, entry))
+            case facts.GpuError(vendor="intel") if not has_runners and self._installation.vendor == "nvidia":
                 pass  # such programs try each vendor's API in turn
-            case facts.CudaError() | facts.GpuError() if not self.engine.runs_llama_cpp:  # it has no runner
-                self._tell(explain_error(self.engine, self.run, entry))
+            case facts.CudaError() | facts.GpuError() if not has_runners:
+                self._tell(causes.explain_error(self.engine, self.run, entry))
             case facts.CudaError() | facts.GpuError() | facts.RunnerDied():
                 self._runner_died(entry)
             case facts.LoadBegan():
@@ -178,7 +168,7 @@ class ServerLog:
     def _note_gpu(self, gpu: facts.GpuDiscovered) -> None:
         run, before = self.run, self._gpuless_before
         if before and before.gpuless and before.settings == run.settings:
-            self._events.append(Revision(before.gpuless, started_too_early(before.gpuless)))
+            self._events.append(Revision(before.gpuless, causes.started_too_early(before.gpuless)))
         if run.only_cpu_runners and not run.discovered_gpu and gpu.library in ("cuda", "rocm"):
             self._tell(fault_of(Cause.BACKEND_MISSING, run.only_cpu_runners))
         self._gpuless_before = None
@@ -242,13 +232,11 @@ class ServerLog:
 
     def _begin_load(self, entry: LogEntry, began: facts.LoadBegan) -> None:
         before, loading = self.loading, Loading(line=entry.line, latest=entry)
+        is_retried = before and before.model and before.model == began.arguments.model and before.wishes_gpu is None
         if before and not before.arguments and not began.new_process:
             loading, before.line = before, entry.line
-        elif before and (
-            not before.arguments
-            or (before.model and before.model == began.arguments.model and before.wishes_gpu is None)
-        ):
-            loading.plan = before.plan  # planned ahead of its runner, or being retried
+        elif before and (is_retried or not before.arguments):  # or it was planned ahead of its runner
+            loading.plan = before.plan
             self._close_load(superseded=True)
         else:
             self._close_load()
@@ -266,7 +254,7 @@ class ServerLog:
             self._end_load(failure, failed=True)
         elif (loading.weights or loading.wishes_gpu is not None or is_bare) and not loading.shortage and not superseded:
             self._end_load(loading.latest)
-        elif found := explain_unfinished(self.engine, self.run, loading, superseded=superseded):
+        elif found := causes.explain_unfinished(self.engine, self.run, loading, superseded=superseded):
             self._tell(found, loading.model)
         self.loading = None
 
@@ -277,8 +265,8 @@ class ServerLog:
         if not failed and run.loads and loading.error and not isinstance(loading.error.fact, facts.LoadFailed):
             self._runner_died(loading.error)  # this load succeeded, so the crash was another runner's
         placement = Placement.FAILED if failed else loading.placement(server_has_no_gpu=bool(run.gpuless))
-        requested = loading.cpu_requested or self.cpu_only or chose_the_cpu(self.engine, loading)
-        found = explain_load(self.engine, self.run, loading, placement, last, requested=requested)
+        requested = loading.cpu_requested or self.cpu_only or causes.chose_the_cpu(self.engine, loading)
+        found = causes.explain_load(self.engine, self.run, loading, placement, last, requested=requested)
         need = need_of(loading)
         has_sizes = need is not None and loading.free is not None
         is_its_choice = self.engine.is_runner and isinstance(last.fact, facts.LoadFinished)  # -ngl is not logged
@@ -323,7 +311,7 @@ class ServerLog:
             return
         self._error_is_told, latest = True, self.run.latest_load
         if isinstance(entry.fact, facts.CudaError | facts.GpuError):
-            found = explain_error(self.engine, self.run, entry)
+            found = causes.explain_error(self.engine, self.run, entry)
         elif isinstance(entry.fact, facts.AllocationFailed):
             found = shortage_fault(Loading(line=entry.line, latest=entry), entry, self.run.card_sizes)
         else:

@@ -8,6 +8,8 @@ from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.value import Count, Seconds, Value
 from staygpu_exporter.model.vocabulary import State
 
+Level = Literal["info", "warning", "error"]
+
 
 class Change(Value):
     pass
@@ -17,7 +19,7 @@ class Notice(Change, kw_only=True):
     """A line for the sidecar's own log."""
 
     text: str
-    level: Literal["info", "warning", "error"] = "info"
+    level: Level = "info"
     container: str | None = None
     details: Mapping[str, object] = {}
 

@@ -10,6 +10,7 @@ from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.value import Value
 
 HOST = "(host)"  # holds the VRAM of processes outside containers
+Holders = Mapping[tuple[str, str], int]  # bytes of VRAM, by holder and GPU
 
 
 class Access(StrEnum):
@@ -103,7 +104,7 @@ class HostReading(Reading, kw_only=True):
 
     at: float = 0.0
     gpus: tuple[Gpu, ...] = ()
-    holders: Mapping[tuple[str, str], int] = {}  # bytes by container id (or HOST) and GPU
+    holders: Holders = {}  # by container id, or HOST
     runners: Mapping[str, tuple[Runner, ...]] = {}  # by id, for the containers in view
     containers: frozenset[str] = frozenset()  # the ids of those whose processes were looked for
     xids: tuple[tuple[str, int], ...] = ()  # new ones, by GPU

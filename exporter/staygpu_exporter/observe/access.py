@@ -10,7 +10,6 @@ _MOST_LOSSES = 16
 
 class AccessHistory:
     def __init__(self, now: float, *, was_denied: bool) -> None:
-        """`was_denied` is known from an earlier sidecar."""
         self.probe: Probe | None = None
         self.failed: Probe | None = None  # the last that could tell, unless it opened the GPU
         self.opened_at = self.restored_at = 0.0  # the latter is the first opening after a denial

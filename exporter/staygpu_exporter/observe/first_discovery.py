@@ -21,12 +21,11 @@ class FirstDiscovery:
         self._ends_by = math.inf  # until the first access line
 
     def read(self, entry: LogEntry) -> None:
+        has_begun = self._has_started or self._is_over
         match entry.fact:
             case facts.GpuDiscovered():
                 self.found_no_card, self._is_over = False, True
-            case facts.ServerStarted() if (
-                entry.engine and entry.engine.searches_at_start and (self._has_started or self._is_over)
-            ):
+            case facts.ServerStarted() if has_begun and entry.engine and entry.engine.searches_at_start:
                 self.found_no_card, self._is_over = False, True  # forged, or started again by a script
             case _ if not self._is_over:
                 # Only the runtime's time counts: the rest of an overlong line has none, and a client can write `time=`.

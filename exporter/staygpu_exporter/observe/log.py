@@ -27,10 +27,8 @@ class LogHistory:
     """A time is that of a line, unless it is when staygpu read one."""
 
     def __init__(self, container: Container) -> None:
-        engine = container.engine
-        self.server = ServerLog(
-            engine, Installation(install="container", vendor="nvidia" if container.wants_gpu else None)
-        )
+        installation = Installation(install="container", vendor="nvidia" if container.wants_gpu else None)
+        self.server, engine = ServerLog(container.engine, installation), container.engine
         self.first_discovery = FirstDiscovery(container.started_at)
         # Another program's log is followed from now on only, so its earlier use of the GPU is taken as given.
         self.backlog_read = not engine.logs_loads

@@ -21,6 +21,8 @@ _LISTED_WITHIN = 10
 _LOGGED_WITHIN = 20
 _LONGEST_GAP = 2  # between two samples of one quiet stretch
 
+Ended = TimedLoad | Answers
+
 
 class WatchSettings(Value):
     interval: float = 5.0
@@ -29,26 +31,23 @@ class WatchSettings(Value):
 
 
 class Observations:
-    def __init__(
-        self, container: Container, settings: WatchSettings, now: float, skew: float, was_denied: bool
-    ) -> None:
+    def __init__(self, container: Container, settings: WatchSettings, now: float, skew: float, denied: bool) -> None:
+        """`denied` is known from an earlier sidecar."""
         self.container, self.settings = container, settings
         self.first_seen_at, self.started_at = now, min(container.started_at - skew, now)
         self.log, self.traffic = LogHistory(container), Traffic(has_access_lines=container.engine.logs_requests)
-        self.access, self.served = AccessHistory(now, was_denied=was_denied), ServedModels()
+        self.access, self.served = AccessHistory(now, was_denied=denied), ServedModels()
         self.runners, self.room = Runners(), Room()
         self.watchdog = WatchdogReading(container.run)
         self.sampled: ActivityReading | None = None
         self.quiet_since: float | None = None  # by an unbroken row of samples
         self.was_updated = False
 
-    def add_entries(
-        self, entries: tuple[LogEntry, ...], counts: Counts, now: float, skew: float
-    ) -> list[TimedLoad | Answers]:
+    def add_entries(self, entries: tuple[LogEntry, ...], counts: Counts, now: float, skew: float) -> list[Ended]:
         def time_of(line: str) -> float:
             return min(stamp - skew, now) if (stamp := stamp_seconds(line)) else now
 
-        ended: list[TimedLoad | Answers] = []
+        ended: list[Ended] = []
         for entry in entries:
             ended += self.log.add(entry, counts, at := time_of(entry.prefix), now)
             if answers := self.traffic.add(entry.fact, counts, at, time_of):
@@ -118,9 +117,8 @@ class Observations:
         return min(settled, default=0) <= line_at + SILENT_LOAD
 
     def may_be_loading(self, model: Listed) -> bool:
-        return not model.settled_at and self.log.load_ended_at.get(model.served.key, 0) <= self._load_began(
-            model.served.key
-        )
+        key = model.served.key
+        return not model.settled_at and self.log.load_ended_at.get(key, 0) <= self._load_began(key)
 
     def awaits_its_listing(self, now: float) -> bool:
         """From Ollama 0.30 the API lists a model only some time after the log has called its load finished."""

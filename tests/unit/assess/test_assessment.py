@@ -1,9 +1,11 @@
 """From events to states and counts, with the time handed in."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 
+from staygpu_exporter.checkpoint import Counted
 from staygpu_exporter.engines.catalog import engine_named, scanner
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.engine import Engine, Served
@@ -31,20 +33,25 @@ TOO_SMALL = (LOGS / "lab-0.9.0-llamacpp-card-too-small.log").read_text()
 
 def tracking(log="", access=Access.OPEN, counted=None):
     """The log's lines are a year old."""
-    watch = Watch(BOX, WatchSettings(), counted, NOW, 0)
+    watch = Watch(BOX, WatchSettings(), counted or Counted(("", "")), SimpleNamespace(now=lambda: NOW, skew=lambda: 0))
     stamped = "".join(f"2026-01-05T10:00:00Z {line}\n" for line in log.splitlines())
-    watch.apply(LogReading(BOX.run, tuple(scanner().scan(stamped)), Cursor(1)), NOW, 0)
-    watch.apply(LogStatus(BOX.run), NOW, 0)
-    watch.apply(ProbeReading(BOX.run, Probe(access, at=NOW)), NOW, 0)
+    watch.apply(LogReading(BOX.run, tuple(scanner().scan(stamped)), Cursor(1)))
+    watch.apply(LogStatus(BOX.run))
+    watch.apply(ProbeReading(BOX.run, Probe(access, at=NOW)))
     return watch
 
 
+def apply_at(now, watch, reading):
+    watch._clock.now = lambda: now
+    watch.apply(reading)
+
+
 def serve(watch, *models, at=NOW):
-    watch.apply(ApiReading(BOX.run, at, models), at, 0)
+    apply_at(at, watch, ApiReading(BOX.run, at, models))
 
 
 def state_at(watch, later, *models):
-    watch.apply(ProbeReading(BOX.run, Probe(Access.OPEN, at=NOW + later)), NOW + later, 0)
+    apply_at(NOW + later, watch, ProbeReading(BOX.run, Probe(Access.OPEN, at=NOW + later)))
     serve(watch, *models, at=NOW + later)
     return watch.assess(ANSWERED, {}, NOW + later).state
 
@@ -91,7 +98,7 @@ def test_a_download_is_work_until_its_request_ends(route):
 def test_assessing_writes_nothing_into_what_was_observed(monkeypatch):
     monkeypatch.setattr(Engine, "__reduce__", lambda engine: (str, (engine.name,)))
     watch = tracking(TOO_SMALL + "cuda driver library failed to get device context 800")
-    watch.apply(ProbeReading(BOX.run, Probe(Access.OPEN, at=NOW + 10**6)), NOW + 10**6, 0)
+    apply_at(NOW + 10**6, watch, ProbeReading(BOX.run, Probe(Access.OPEN, at=NOW + 10**6)))
     serve(watch, at=NOW + 10**6)
     before = pickle.dumps(watch.observed)
     assert watch.assess(ANSWERED, {}, NOW + 10**6).state == "ok"

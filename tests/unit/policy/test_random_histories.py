@@ -64,15 +64,15 @@ class Host(Restarter):
         self.jobs, self.report = [], Report()
         clock = self.clock
         self.journal = journal = Journal(self.directory, clock)
-        self.runner = jobs = Jobs(lambda _key, job: self.jobs.append(job))
+        self.runner = jobs = Jobs(clock, lambda _key, job: self.jobs.append(job))
         self.watchdog = Watchdog(
             limits=LIMITS,
             journal=journal,
             read_pause=lambda: self.pause,
-            guards=Guards(None, jobs, clock),
-            moves=Moves(journal, None, jobs, clock, 0),
-            preflights=Preflights(self, None, jobs, clock, "container"),
-            restarts=Restarts(journal, self, None, jobs, clock),
+            guards=Guards(None, jobs),
+            moves=Moves(journal, None, jobs, 0),
+            preflights=Preflights(self, None, jobs, "container"),
+            restarts=Restarts(journal, self, None, jobs),
         )
 
     def try_starting(self, container, *, had_nodes):

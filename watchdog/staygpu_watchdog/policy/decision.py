@@ -30,6 +30,7 @@ class Reason(StrEnum):
     JOURNAL_FAILED = "journal_failed"
 
 
+OWNER_HOLDS = (Reason.OBSERVE_MODE, Reason.PAUSED)
 ROUTINE_WAITS = (None, Reason.BUSY, Reason.QUEUED)  # they end by themselves, and soon
 
 
@@ -81,11 +82,15 @@ class Situation(Value, kw_only=True):
 
     def wait(self, why: str, reason: Reason, due: float) -> "Decision | None":
         """None once it is due."""
-        return (
-            Decision(f"{why} The next may come at {self.time_text(due)}.", reason, until=due)
-            if self.now < due
-            else None
-        )
+        told = f"{why} The next may come at {self.time_text(due)}." if self.now < due else None
+        return Decision(told, reason, until=due) if told else None
+
+    def preflight_every(self, seconds: float) -> tuple[Job, ...]:
+        return (Job.PREFLIGHT,) if self.preflight is None or self.preflight.is_due_again(seconds, self) else ()
+
+    def unwritten(self, remedy: str) -> "Decision | None":
+        why = f"No {remedy} is made that cannot be written down: {self.journal_problem}."
+        return Decision(why, Reason.JOURNAL_FAILED) if self.journal_problem else None
 
 
 class Decision(Value):

@@ -32,10 +32,8 @@ def already_restarted(seen: Assessment, fault: Fault, situation: Situation) -> D
     last = next((old for old in reversed(entry.attempts) if old.restarted), None)
     if not (last and fault.cause is last.cause is Cause.STARTED_BEFORE_DRIVER and last.outcome is Outcome.FAILURE):
         return None
-    if (
-        last.began < max(entry.forgiven_at, situation.pause.resumed_at)
-        or last.run.container != seen.container.run.container
-    ):
+    is_forgiven = last.began < max(entry.forgiven_at, situation.pause.resumed_at)
+    if is_forgiven or last.run.container != seen.container.run.container:
         return None
     is_due = trial is None or trial.is_due_again(_PAUSE_AFTER_A_PASS, situation)
     return Decision(_NO_CURE, Reason.NOT_CURED, (Job.TRY_DISCOVERY,) if is_due else (), hazard=_NO_CURE)

@@ -20,12 +20,8 @@ def can_move(seen: Assessment, fault: Fault) -> bool:
 
 def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision:
     api, moves = seen.container.engine.api, situation.moves
-    if veto := forbidden(seen.container, situation, limits):
+    if veto := forbidden(seen.container, situation, limits) or situation.unwritten("move"):
         return veto
-    if situation.journal_problem:
-        return Decision(
-            f"No move is made that cannot be written down: {situation.journal_problem}.", Reason.JOURNAL_FAILED
-        )
     if not any(model.is_listed for model in seen.models if model.name in fault.models) or seen.sources.get("api"):
         return Decision("A move needs the server's API, which does not answer or list the model.", Reason.UNCONFIRMED)
     if hold := over_budget(moves.made, limits.moves_an_hour, 3600, "moves", situation):
@@ -36,10 +32,8 @@ def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Li
     if fault.room_since is not None and (wait := _wait_for_room(seen, fault, situation, limits)):
         return wait
     # After a proven loss every request is slow, so an engine that lets them finish is not waited for.
-    if (
-        not (api and api.unload_waits and fault.cause is Cause.GPU_ACCESS_LOST and not fault.never_restart)
-        and not seen.activity.quiet
-    ):
+    is_urgent = fault.cause is Cause.GPU_ACCESS_LOST and not fault.never_restart
+    if not (seen.activity.quiet or (is_urgent and api and api.unload_waits)):
         if not seen.activity.busy:
             return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,))
         return Decision(f"Waiting until the container is quiet: {seen.activity.busy}.", Reason.BUSY, (Job.SAMPLE,))
@@ -56,9 +50,8 @@ def _wait_for_room(seen: Assessment, fault: Fault, situation: Situation, limits:
     if fault.room <= max(tried, default=0) * _MORE_ROOM:
         return Decision("A move did not help, and there is no more room now than then.", Reason.NOT_CURED)
     if situation.now < (due := (fault.room_since or situation.now) + limits.move_back_after):
-        return Decision(
-            f"Waiting until the VRAM has been free for {duration_text(limits.move_back_after)}.", Reason.BUSY, until=due
-        )
+        why = f"Waiting until the VRAM has been free for {duration_text(limits.move_back_after)}."
+        return Decision(why, Reason.BUSY, until=due)
     if situation.another_moves:
         return Decision("Another container's model is being moved, and may take the same room.", Reason.QUEUED)
     return None

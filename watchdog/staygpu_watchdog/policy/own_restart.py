@@ -40,11 +40,7 @@ def decide_own(
     vouched_for = now - max(cures, default=0) < _CURE_VOUCHES_FOR
     if preflight and not (preflight.passed or (preflight.passed is None and vouched_for)):
         why = f"It might not come back: {preflight.detail}."
-        return Decision(
-            why,
-            Reason.PREFLIGHT_FAILED,
-            (Job.PREFLIGHT,) if preflight.is_due_again(_PREFLIGHT_LASTS, situation) else (),
-        )
+        return Decision(why, Reason.PREFLIGHT_FAILED, situation.preflight_every(_PREFLIGHT_LASTS))
     if preflight is None or now - preflight.at >= _PREFLIGHT_LASTS:
         return Decision("Checking that a restart can work.", jobs=(Job.PREFLIGHT,))
     return Decision("Exiting, to be started again with the GPU.", jobs=(Job.RESTART,))

@@ -23,9 +23,6 @@ def needs_the_label(container: Container) -> Decision | None:
     """For a restart only."""
     if not container.restarts_only_by_label or container.mode is not None:
         return None
-    why = (
-        "It is watched only through --watch all"
-        if container.only_by_watch_all
-        else "staygpu cannot ask it what it is doing"
-    )
+    only_watched, has_no_api = "It is watched only through --watch all", "staygpu cannot ask it what it is doing"
+    why = only_watched if container.only_by_watch_all else has_no_api
     return Decision(f"{why}, so it is restarted only if it has the label staygpu.mode=restart.", Reason.OBSERVE_MODE)

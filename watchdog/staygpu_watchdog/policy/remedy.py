@@ -4,7 +4,7 @@ from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.value import replace
 from staygpu_watchdog.attempt import Outcome, describe_attempt, holds_turn
-from staygpu_watchdog.policy.decision import Decision, Limits, Reason, Situation
+from staygpu_watchdog.policy.decision import OWNER_HOLDS, Decision, Limits, Reason, Situation
 from staygpu_watchdog.policy.late_driver import decide_trial
 from staygpu_watchdog.policy.move_back import can_move, decide_move
 from staygpu_watchdog.policy.permission import needs_the_label
@@ -41,9 +41,7 @@ def _choose(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
 
 
 def _without_a_remedy(seen: Assessment, limits: Limits) -> Decision:
-    crowded = (
-        fault for fault in seen.faults if fault.cause is Cause.VRAM_EXHAUSTED and fault.models and fault.held_now
-    )
+    crowded = (fault for fault in seen.faults if fault.held_now and fault.models)
     if limits.move_back_after and any(can_move(seen, fault) for fault in crowded):
         return Decision("staygpu can move the model back only once the card has room for all of it.")
     return Decision("staygpu has no proven cure for this, so it leaves the container alone.")
@@ -51,11 +49,7 @@ def _without_a_remedy(seen: Assessment, limits: Limits) -> Decision:
 
 def _needs_a_restart(seen: Assessment, fault: Fault, move: Decision, situation: Situation, limits: Limits) -> bool:
     """Only for a model that a loss left on the CPU, and that cannot be moved by --drain-timeout."""
-    if (
-        fault.cause is not Cause.GPU_ACCESS_LOST
-        or fault.never_restart
-        or move.held in (Reason.OBSERVE_MODE, Reason.PAUSED)
-    ):
+    if fault.cause is not Cause.GPU_ACCESS_LOST or fault.never_restart or move.held in OWNER_HOLDS:
         return False
     if not can_move(seen, fault):
         return True

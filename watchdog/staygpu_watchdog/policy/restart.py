@@ -33,6 +33,7 @@ def decide_restart(seen: Assessment, fault: Fault, situation: Situation, limits:
         _not_allowed(seen, fault, situation, limits)
         or already_restarted(seen, fault, situation)
         or _tried_too_often(seen, situation, limits)
+        or situation.unwritten("restart")
         or _would_not_work(seen, situation)
         or _prepared(_would_disturb(seen, fault, situation, limits), seen, situation, limits)
         or _last_checks(seen, situation, limits)
@@ -44,11 +45,8 @@ def restart_hazard(seen: Assessment, situation: Situation) -> str | None:
     """Why a restart would do harm or no good, whoever made it. It holds in observe mode and during a pause too."""
     not_cured = situation.restarts.failures_in_a_row(situation.pause.resumed_at) >= _FAILURES_THAT_HOLD
     relapsing = _relapsing(seen, situation)
-    return (
-        _would_not_come_back(seen, situation)
-        or why_not_restartable(seen.container)
-        or (_NOT_CURED if not_cured else relapsing.why if relapsing else None)
-    )
+    futile = _NOT_CURED if not_cured else relapsing.why if relapsing else None
+    return _would_not_come_back(seen, situation) or why_not_restartable(seen.container) or futile
 
 
 def why_not_restartable(container: Container) -> str | None:
@@ -80,7 +78,7 @@ def _not_allowed(seen: Assessment, fault: Fault, situation: Situation, limits: L
 def _tried_too_often(seen: Assessment, situation: Situation, limits: Limits) -> Decision | None:
     entry = situation.restarts
     if entry.failures_in_a_row(situation.pause.resumed_at) >= _FAILURES_THAT_HOLD:
-        return Decision(_NOT_CURED, Reason.NOT_CURED, _preflight_every(_PREFLIGHT_RETRY_NOT_CURED, situation))
+        return Decision(_NOT_CURED, Reason.NOT_CURED, situation.preflight_every(_PREFLIGHT_RETRY_NOT_CURED))
     cancelled_at = entry.attempts[-1].began if entry.attempts and not entry.attempts[-1].costs_budget else 0
     return (
         over_budget(entry.made, limits.max_restarts, limits.restart_window, "restarts", situation)
@@ -106,12 +104,8 @@ def _relapsing(seen: Assessment, situation: Situation) -> Decision | None:
 
 
 def _would_not_work(seen: Assessment, situation: Situation) -> Decision | None:
-    if situation.journal_problem:
-        return Decision(
-            f"No restart is made that cannot be written down: {situation.journal_problem}.", Reason.JOURNAL_FAILED
-        )
     if why := _would_not_come_back(seen, situation):
-        return Decision(why, Reason.PREFLIGHT_FAILED, _preflight_every(_PREFLIGHT_RETRY, situation))
+        return Decision(why, Reason.PREFLIGHT_FAILED, situation.preflight_every(_PREFLIGHT_RETRY))
     return None
 
 
@@ -133,11 +127,8 @@ def _would_disturb(seen: Assessment, fault: Fault, situation: Situation, limits:
         return Decision("Its model keeps the GPU and is never loaded again, so it is left alone.", Reason.BUSY)
     if not fallback and activity.holds_model and situation.now - activity.last_request_at < limits.at_risk_quiet:
         quiet = duration_text(limits.at_risk_quiet)
-        return Decision(
-            f"A loaded model still works on the GPU. Waiting until it is unloaded, or has had no request for {quiet}.",
-            Reason.BUSY,
-            until=activity.last_request_at + limits.at_risk_quiet,
-        )
+        why = f"A loaded model still works on the GPU. Waiting until it is unloaded, or has had no request for {quiet}."
+        return Decision(why, Reason.BUSY, until=activity.last_request_at + limits.at_risk_quiet)
     if situation.turn_of:
         return Decision(f"Containers restart one at a time, and it is {situation.turn_of}'s turn.", Reason.QUEUED)
     if activity.quiet or (fallback and situation.draining_for >= limits.drain_timeout):
@@ -146,12 +137,8 @@ def _would_disturb(seen: Assessment, fault: Fault, situation: Situation, limits:
     if not activity.busy and situation.draining_for < _FIRST_SAMPLE_WITHIN:
         return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,), until=until)
     patience = f" for up to {duration_text(limits.drain_timeout)}" if fallback else ""
-    return Decision(
-        f"Waiting{patience} until the container is quiet: {activity.busy or 'it may be working'}.",
-        Reason.BUSY,
-        (Job.SAMPLE,),
-        until=until,
-    )
+    why = f"Waiting{patience} until the container is quiet: {activity.busy or 'it may be working'}."
+    return Decision(why, Reason.BUSY, (Job.SAMPLE,), until=until)
 
 
 def _prepared(wait: Decision | None, seen: Assessment, situation: Situation, limits: Limits) -> Decision | None:
@@ -174,8 +161,3 @@ def _last_checks(seen: Assessment, situation: Situation, limits: Limits) -> Deci
     if activity.quiet and (activity.is_stale or activity.measured_at < max(preflight.at, probe.at if probe else 0)):
         return Decision("Checking that it is still quiet.", jobs=(Job.SAMPLE,), takes_turn=True)
     return None
-
-
-def _preflight_every(seconds: float, situation: Situation) -> tuple[Job, ...]:
-    preflight = situation.preflight
-    return (Job.PREFLIGHT,) if preflight is None or preflight.is_due_again(seconds, situation) else ()

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.change import Change
 from staygpu_exporter.model.errors import SourceError
@@ -19,8 +18,8 @@ _Result = TypeVar("_Result")
 class Attempts:
     """Of one remedy, by container name."""
 
-    def __init__(self, remedy: Remedy, journal: Journal, jobs: Jobs, clock: Clock) -> None:
-        self._remedy, self._journal, self._jobs, self._clock = remedy, journal, jobs, clock
+    def __init__(self, remedy: Remedy, journal: Journal, jobs: Jobs) -> None:
+        self._remedy, self._journal, self._jobs = remedy, journal, jobs
         self.changes: list[Change] = []  # for the watchdog to take
 
     def entry(self, name: str) -> JournalEntry:
@@ -32,9 +31,7 @@ class Attempts:
 
     def waiting(self) -> dict[str, Attempt]:
         """The open attempts for which no job is running."""
-        return {
-            name: attempt for name, attempt in self.open().items() if not self._jobs.is_running((self._remedy, name))
-        }
+        return {name: each for name, each in self.open().items() if not self._jobs.is_running(self._remedy, name)}
 
     def begin(self, name: str, attempt: Attempt, **details: object) -> bool:
         """False if the journal cannot be written, and then nothing may be done."""
@@ -59,6 +56,6 @@ class Attempts:
 
         def record(result: _Result | SourceError) -> None:
             if attempt := self.entry(name).open:
-                self.record(name, after(attempt, result, self._clock.now()))
+                self.record(name, after(attempt, result, self._jobs.clock.now()))
 
         self._jobs.start((self._remedy, name), work, record)

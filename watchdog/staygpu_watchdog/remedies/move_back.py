@@ -10,7 +10,6 @@ pin even while requests keep the model loaded. Both calls can be repeated safely
 from collections.abc import Sequence
 from functools import partial
 
-from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.container import Connect
 from staygpu_exporter.model.engine import Api, Call
@@ -22,7 +21,7 @@ from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import listed, plain
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.remedies.attempts import Attempts
-from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN, as_they_are, describe_failures, reload, still_to_load
+from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN, as_they_are, describe_failures, reload
 from staygpu_watchdog.store.journal import Journal
 
 _LEAST_PATIENCE = 10
@@ -32,9 +31,9 @@ _DROPPED_AFTER = 3600
 
 
 class Moves:
-    def __init__(self, journal: Journal, connect: Connect, jobs: Jobs, clock: Clock, patience: float) -> None:
+    def __init__(self, journal: Journal, connect: Connect, jobs: Jobs, patience: float) -> None:
         """`patience` is how long requests may keep a model loaded."""
-        self.attempts = Attempts(Remedy.MOVE_BACK, journal, jobs, clock)
+        self.attempts = Attempts(Remedy.MOVE_BACK, journal, jobs)
         self._connect, self._patience = connect, max(patience, _LEAST_PATIENCE)
         self._unload_sent: set[str] = set()
         self._reloaded_at: dict[str, float] = {}
@@ -42,10 +41,8 @@ class Moves:
     def begin(self, seen: Assessment, fault: Fault, now: float) -> None:
         name, run = seen.container.name, seen.container.run
         earlier = (model for old in self.attempts.entry(name).attempts[-1:] if old.run == run for model in old.models)
-        models = as_they_are(
-            (m for m in seen.models if m.name in fault.models and m.is_listed),
-            (m for m in earlier if m.name in fault.models),
-        )
+        slow = (model for model in seen.models if model.name in fault.models and model.is_listed)
+        models = as_they_are(slow, (model for model in earlier if model.name in fault.models))
         attempt = Attempt(
             remedy=Remedy.MOVE_BACK,
             cause=fault.cause,
@@ -93,25 +90,20 @@ class Moves:
         container, names = seen.container, [model.name for model in _not_yet_unloaded(attempt, seen)]
         assert container.engine.api
         self._unload_sent.add(container.name)
-        self.attempts.hand_over(
-            container.name, partial(_unload, container.engine.api, self._connect(container), names), _unloaded
-        )
+        work = partial(_unload, container.engine.api, self._connect(container), names)
+        self.attempts.hand_over(container.name, work, _unloaded)
 
     def _reload(self, attempt: Attempt, seen: Assessment, now: float) -> None:
         container = seen.container
-        if container.engine.api and seen.complete and now - self._reloaded_at.get(container.name, 0) >= _RETRY_PAUSE:
+        if seen.complete and now - self._reloaded_at.get(container.name, 0) >= _RETRY_PAUSE:
             self._reloaded_at[container.name] = now
-            work = partial(
-                reload, container.engine.api, self._connect(container), still_to_load(attempt.models, seen.models)
-            )
-            self.attempts.hand_over(container.name, work, _reloaded)
+            self.attempts.hand_over(container.name, partial(reload, attempt.models, seen, self._connect), _reloaded)
 
 
 def _not_yet_unloaded(attempt: Attempt, seen: Assessment) -> list[Model]:
     names = {model.name for model in attempt.models}
-    return [
-        m for m in seen.models if m.name in names and m.placement is not Placement.GPU and m.loaded_at <= attempt.began
-    ]
+    old = (model for model in seen.models if model.name in names and model.loaded_at <= attempt.began)
+    return [model for model in old if model.placement is not Placement.GPU]
 
 
 def _unload(api: Api, call: Call, names: Sequence[str]) -> None:
@@ -138,21 +130,16 @@ def _reloaded(attempt: Attempt, results: dict[str, SourceError | None] | SourceE
 def _verified(attempt: Attempt, seen: Assessment, now: float) -> Attempt:
     names = [model.name for model in attempt.models]
     models = [model for model in seen.models if model.name in names]
-    is_known = (
-        seen.models_at > attempt.phase_at
-        and not seen.is_settling
-        and all(model.placement is not Placement.UNKNOWN for model in models)
-    )
+    is_placed = all(model.placement is not Placement.UNKNOWN for model in models)
+    is_known = seen.models_at > attempt.phase_at and not seen.is_settling and is_placed
     # After a loss, a model that is larger than the card is as far back as it can be.
     wanted = ON_GPU if attempt.cause is Cause.GPU_ACCESS_LOST else (Placement.GPU,)
     missed = [model.name for model in models if model.placement not in wanted]
     failed = attempt.detail and len(models) < len(names)
     if is_known and not missed and not failed:
-        if not models:
-            return attempt.end(
-                Outcome.SUCCESS, f"Unloaded {listed(names)} from the CPU. Its next load gets the GPU.", now
-            )
-        return attempt.end(Outcome.SUCCESS, f"Moved {listed(names)} back to the GPU, with no restart.", now)
+        unloaded = f"Unloaded {listed(names)} from the CPU. Its next load gets the GPU."
+        moved = f"Moved {listed(names)} back to the GPU, with no restart."
+        return attempt.end(Outcome.SUCCESS, moved if models else unloaded, now)
     if now - attempt.phase_at < (3 if is_known else _VERIFY_WITHIN):
         return attempt
     if not is_known:

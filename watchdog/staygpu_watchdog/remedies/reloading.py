@@ -3,9 +3,10 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-from staygpu_exporter.model.engine import Api, Call, Reload
+from staygpu_exporter.model.container import Connect
+from staygpu_exporter.model.engine import Reload
 from staygpu_exporter.model.errors import SourceError
-from staygpu_exporter.model.snapshot import Model
+from staygpu_exporter.model.snapshot import Assessment, Model
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import plain
 
@@ -21,18 +22,19 @@ def as_they_are(models: Iterable[Model], earlier: Iterable[Reload] = ()) -> tupl
     return tuple(reloads.values())
 
 
-def still_to_load(wanted: Sequence[Reload], loaded: Sequence[Model]) -> list[Reload]:
+def _still_to_load(wanted: Sequence[Reload], loaded: Sequence[Model]) -> list[Reload]:
     """A client that came first has chosen the model's context itself. Only its pin is then missing."""
     contexts = {model.name: model.reload_context for model in loaded}
     missing = (model for model in wanted if model.pinned or model.name not in contexts)
     return [replace(model, context=contexts.get(model.name, model.context)) for model in missing]
 
 
-def reload(api: Api, call: Call, models: Sequence[Reload]) -> dict[str, SourceError | None]:
+def reload(models: Sequence[Reload], seen: Assessment, connect: Connect) -> dict[str, SourceError | None]:
     """Blocks. Gives each model's error, or None where it was loaded."""
     deadline, results = time.monotonic() + RELOAD_WITHIN, dict[str, SourceError | None]()
-    for model in models:
-        for path, body in api.load_requests(model):
+    api, call = seen.container.engine.api, connect(seen.container)
+    for model in _still_to_load(models, seen.models):
+        for path, body in api.load_requests(model) if api else ():
             try:
                 call(path, body, max(deadline - time.monotonic(), 0.1))
             except SourceError as error:

@@ -3,6 +3,7 @@
 import math
 from itertools import takewhile
 
+from staygpu_exporter.clock import shift
 from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.counts import Histogram
 from staygpu_exporter.model.value import Count, Seconds, Value, replace
@@ -24,6 +25,10 @@ class JournalEntry(Value, kw_only=True):
     @property
     def open(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and not self.attempts[-1].outcome else None
+
+    @property
+    def outcomes(self) -> dict[Outcome, int]:
+        return {Outcome.SUCCESS: self.successes, Outcome.FAILURE: self.failures}
 
     @property
     def last_restart_at(self) -> float | None:
@@ -49,13 +54,9 @@ class JournalEntry(Value, kw_only=True):
 
     def with_a_relapse(self, run: RunId, now: float) -> "JournalEntry":
         """Marks the successful restart that began that run, if there is one."""
-        attempts = (
-            replace(old, relapsed_at=old.relapsed_at or now)
-            if old.new_run == run and old.outcome is Outcome.SUCCESS
-            else old
-            for old in self.attempts
-        )
-        return replace(self, attempts=tuple(attempts))
+        began_it = [old for old in self.attempts if old.new_run == run and old.outcome is Outcome.SUCCESS]
+        marked = (replace(old, relapsed_at=old.relapsed_at or now) if old in began_it else old for old in self.attempts)
+        return replace(self, attempts=tuple(marked))
 
     def plus(self, attempt: Attempt) -> "JournalEntry":
         """`attempt` takes the place of the open one, if there is one."""
@@ -76,14 +77,5 @@ class JournalEntry(Value, kw_only=True):
 
     def shifted(self, seconds: float) -> "JournalEntry":
         """The same history on another clock."""
-        attempts = tuple(
-            replace(
-                old,
-                began=old.began + seconds,
-                phase_at=old.phase_at + seconds,
-                ended=old.ended and old.ended + seconds,
-                relapsed_at=old.relapsed_at and old.relapsed_at + seconds,
-            )
-            for old in self.attempts
-        )
-        return replace(self, attempts=attempts, forgiven_at=self.forgiven_at and self.forgiven_at + seconds)
+        attempts = (shift(old, seconds, "began", "phase_at", "ended", "relapsed_at") for old in self.attempts)
+        return shift(replace(self, attempts=tuple(attempts)), seconds, "forgiven_at")

@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-from staygpu_exporter.clock import Boot, Clock
+from staygpu_exporter.clock import Boot, Clock, shift
 from staygpu_exporter.model.value import Seconds, Value
 from staygpu_exporter.storage import DamagedError, NewerFormatError, StoredFile
 
@@ -36,11 +36,10 @@ def read_pause(directory: Path, clock: Clock) -> Pause:
             return Pause()
     except (DamagedError, NewerFormatError, OSError):
         return Pause(math.inf, problem=f"{file.path} cannot be read, so restarts are paused")
-    skew = clock.skew(stored.clock)
-    until = math.inf if stored.until is None else stored.until and stored.until - skew
-    resumed_at = stored.resumed_at and stored.resumed_at - skew
+    pause = Pause(math.inf if stored.until is None else stored.until, stored.resumed_at)
+    pause = shift(pause, -clock.skew(stored.clock), "until", "resumed_at")
     # A reboot with a clock that is behind can leave a resume in the future, where it would turn not_cured off.
-    return Pause(until, resumed_at if resumed_at < clock.now() + 5 else 0)
+    return pause if pause.resumed_at < clock.now() + 5 else Pause(pause.until)
 
 
 def write_pause(directory: Path, pause: Pause, clock: Clock) -> None:
@@ -48,6 +47,5 @@ def write_pause(directory: Path, pause: Pause, clock: Clock) -> None:
     file = _file_in(directory)
     with suppress(DamagedError, OSError):
         file.read()
-    skew = clock.skew()
-    until = None if pause.until == math.inf else pause.until and pause.until + skew
-    file.write(_PauseFile(until, pause.resumed_at and pause.resumed_at + skew, clock.boot()))
+    pause = shift(pause, clock.skew(), "until", "resumed_at")
+    file.write(_PauseFile(None if pause.until == math.inf else pause.until, pause.resumed_at, clock.boot()))

@@ -40,14 +40,9 @@ def grant_of(details: Details) -> Grant:
     by_variable = host.runtime.startswith("nvidia") and visible not in ("", "void", "none")
     cards = None if visible in ("all", "") else tuple(visible.split(","))
     if requests:
-        listed = (
-            card for request in requests for card in request.device_ids or map(str, range(min(request.count, 64)))
-        )
-        cards = (
-            None
-            if any(request.count < 0 or "all" in request.device_ids for request in requests)
-            else tuple(listed) or cards
-        )
+        listed = (card for each in requests for card in each.device_ids or map(str, range(min(each.count, 64))))
+        wants_all = any(request.count < 0 or "all" in request.device_ids for request in requests)
+        cards = None if wants_all else tuple(listed) or cards
     by_cdi = [name.partition("=")[2] for name in _devices_of(details) if name.startswith("nvidia.com/")]
     if by_cdi and not (requests or by_variable):
         cards = None if "all" in by_cdi else tuple(by_cdi)
@@ -81,14 +76,10 @@ def _asks_for_nvidia(request: DeviceRequest) -> bool:
 
 
 def read_container(
-    details: Details,
-    network_owner: Details,
-    platform: Platform,
-    sidecar: SidecarNetwork,
-    recognised: Engine | None = None,
+    details: Details, network_owner: Details, platform: Platform, sidecar: SidecarNetwork, engine: Engine | None = None
 ) -> Container:
     """`network_owner` is the container itself, unless it shares another's network."""
-    state, engine, grant = details.state, recognised or engine_in(details), grant_of(details)
+    state, engine, grant = details.state, engine or engine_in(details), grant_of(details)
     command, environment = details.command, details.environment
     started, finished = (max(stamp_ns(stamp) or 0, 0) for stamp in (state.started_at, state.finished_at))
     cpu_only = is_set_to_the_cpu(engine, command, environment)

@@ -43,14 +43,9 @@ class Inventory:
             for summary in self._summaries:
                 details = self._details.get(summary.id)
                 joins = (details or summary).host_config.joins.values()
-                if (
-                    summary.is_up
-                    and summary.id not in found
-                    and any(other in (owner_id, owner_name) for other in joins)
-                ):
+                if summary.is_up and summary.id not in found and {owner_id, owner_name} & set(joins):
                     is_safe = details is not None and not why_unrestartable(details) and summary.state == "running"
-                    found[summary.id] = Dependent(
-                        summary.name, is_safe and summary.labels.get("staygpu.mode") == "restart"
-                    )
+                    may_restart = is_safe and summary.labels.get("staygpu.mode") == "restart"
+                    found[summary.id] = Dependent(summary.name, may_restart)
                     owners.append((summary.id, summary.name))
         return tuple(found.values())

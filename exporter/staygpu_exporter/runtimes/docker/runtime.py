@@ -50,27 +50,19 @@ class DockerRuntime:
         networks = own.network_settings.networks if own and own.host_config.network_mode != "host" else None
         read = partial(self._read, platform, SidecarNetwork(networks, self._api.address.startswith("unix:")))
         chosen = [*selection.servers, *selection.others, *([own] if own else [])]
-        self._mounts = {
-            each.run: self._mounts.get(each.run) or device_mounts(each.state.pid, each.id) for each in chosen
-        }
+        known = self._mounts
+        self._mounts = {each.run: known.get(each.run) or device_mounts(each.state.pid, each.id) for each in chosen}
         if self._recognizer:
-            unknown = [
-                each
-                for each in chosen
-                if each is not own and not engine_in(each).is_known and "staygpu.engine" not in each.config.labels
-            ]
-            self._recognised = self._recognizer.engines_in(unknown)
-        watched = (
-            *map(read, selection.servers),
-            *(replace(read(details), only_by_watch_all=True) for details in selection.others),
-        )
+            unnamed = (each for each in chosen if each is not own and "staygpu.engine" not in each.config.labels)
+            self._recognised = self._recognizer.engines_in([each for each in unnamed if not engine_in(each).is_known])
+        others = (replace(read(details), only_by_watch_all=True) for details in selection.others)
+        watched = (*map(read, selection.servers), *others)
+        has_a_policy = own is not None and own.host_config.restart_policy.name not in ("", "no")
         return Listing(
             watched=watched,
             names=names | {container.id: container.name for container in watched},
             own=read(own) if own else None,
-            own_comes_back=bool(
-                own and own.host_config.restart_policy.name not in ("", "no") and "staygpu" in own.command
-            ),
+            own_comes_back=has_a_policy and own is not None and "staygpu" in own.command,
             missing=selection.missing,
             left_out=tuple(sorted(selection.left_out)),
             opted_out=tuple(selection.opted_out),
@@ -99,13 +91,8 @@ class DockerRuntime:
         url = self._api_urls.get(container.name) or self._api_urls.get(details.config.labels.get(SERVICE, ""))
         grant = replace(container.grant, mounts=self._mounts[details.run])
         dependents = self._selector.inventory.dependents_of(container.id, container.name)
-        return replace(
-            container,
-            only_by_watch_all=bool(recognised and recognised.is_known),
-            grant=grant,
-            dependents=dependents,
-            api_urls=(url,) if url else container.api_urls,
-        )
+        container = replace(container, grant=grant, api_urls=(url,) if url else container.api_urls)
+        return replace(container, only_by_watch_all=bool(recognised and recognised.is_known), dependents=dependents)
 
     def changes(self) -> Iterator[Reading]:
         for event in self._api.events({"filters": json.dumps({"type": ["container"], "event": _ACTIONS})}):

@@ -34,22 +34,12 @@ def read_pod(pod: Object, sidecar: PodSettings) -> Listing:
         unknown = ", ".join(plain(name) for name in wanted if name not in containers)
         missing = f"this pod has no container named {unknown}; check --container" if unknown else None
     else:
-        names = [
-            spec["name"]
-            for spec in pod["spec"]["containers"]
-            if not opts_out(labels) and is_a_server(spec["image"], _command(spec))
-        ]
+        servers = (spec for spec in pod["spec"]["containers"] if is_a_server(spec["image"], _command(spec)))
+        names = [] if opts_out(labels) else [spec["name"] for spec in servers]
         missing = None if names else "no container of this pod serves from a known image; name one with --container"
-    own = next((containers[spec["name"]] for spec in specs if _is_staygpu(spec)), None)
+    own, watched = containers.get("staygpu"), tuple(containers[name] for name in names)
     ids = {container.id: name for name, container in containers.items() if container.id}
-    return Listing(
-        at=0,
-        watched=tuple(containers[name] for name in names),
-        names=ids,
-        own=own,
-        own_comes_back=own is not None,
-        missing=missing,
-    )
+    return Listing(watched=watched, names=ids, own=own, own_comes_back=own is not None, missing=missing)
 
 
 def _command(spec: Object) -> str:
@@ -58,10 +48,6 @@ def _command(spec: Object) -> str:
 
 def _environment(spec: Object) -> dict[str, str]:
     return {entry["name"]: entry.get("value", "") for entry in spec.get("env", [])}
-
-
-def _is_staygpu(spec: Object) -> bool:
-    return bool(spec["name"] == "staygpu")
 
 
 def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Container:
@@ -81,6 +67,8 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
     cpu_only = is_set_to_the_cpu(engine, command, environment)
     probe = spec.get("livenessProbe", {})
     noticed_within = probe.get("periodSeconds", 10) * (probe.get("failureThreshold", 3) + 1)
+    noticed_within += probe.get("initialDelaySeconds", 0)
+    url = engine.api and (sidecar.api_urls.get(name) or f"http://127.0.0.1:{engine.api.port(command, environment)}")
     return Container(
         name=name,
         run=RunId(f"{pod['metadata']['uid']}/{name}", container_id),
@@ -93,16 +81,11 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
         started_at=stamp_seconds((state.get("running") or ended).get("startedAt") or "") or 0,
         stopped_at=None if "running" in state else stamp_seconds(ended.get("finishedAt") or "") or 0,
         own_network=not pod["spec"].get("hostNetwork"),
-        api_urls=(sidecar.api_urls.get(name) or f"http://127.0.0.1:{engine.api.port(command, environment)}",)
-        if engine.api
-        else (),
+        api_urls=(url,) if url else (),
         mode=labels.get("staygpu.mode"),
         doubtful_label=doubtful_value(labels),
         unrestartable=_why_unrestartable(pod, spec, sidecar.marker),
-        stops_within=probe.get("initialDelaySeconds", 0)
-        + noticed_within
-        + pod["spec"].get("terminationGracePeriodSeconds", 30)
-        + 15,
+        stops_within=noticed_within + pod["spec"].get("terminationGracePeriodSeconds", 30) + 15,
         platform=Platform(name="kubernetes"),
     )
 

@@ -16,7 +16,6 @@ from msgspec import Struct, field
 
 from staygpu_exporter.assess.exposure import is_exposed
 from staygpu_exporter.backoff import Backoff
-from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.change import Change, Notice
@@ -24,6 +23,7 @@ from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.readings import Access, Probe
 from staygpu_exporter.model.snapshot import Snapshot
+from staygpu_exporter.model.value import asdict
 from staygpu_watchdog.attempt import Outcome
 from staygpu_watchdog.guarding import GuardChange, Guarding
 from staygpu_watchdog.policy.decision import Decision
@@ -57,8 +57,8 @@ class _Run(Struct, kw_only=True):
 
 
 class Guards:
-    def __init__(self, guard: Guard | None, jobs: Jobs, clock: Clock) -> None:
-        self._guard, self._jobs, self._clock = guard, jobs, clock
+    def __init__(self, guard: Guard | None, jobs: Jobs) -> None:
+        self._guard, self._jobs, self._clock = guard, jobs, jobs.clock
         self._runs: dict[RunId, _Run] = {}
         self.changes: list[Change] = []  # for the watchdog to take
         self.probes: set[str] = set()  # the containers that it needs probed
@@ -69,9 +69,8 @@ class Guards:
         listing, self.probes, standing = snapshot.listing, set(), {}
         if not listing or listing.problem:
             return {}
-        subjects = [
-            (seen.container, seen.failed_probe or seen.probe) for seen in snapshot.assessments if seen.container.running
-        ]
+        running = (seen for seen in snapshot.assessments if seen.container.running)
+        subjects = [(seen.container, seen.failed_probe or seen.probe) for seen in running]
         if listing.own:
             subjects.append((listing.own, self._own_probe(listing.own, snapshot)))
         for container, probe in subjects:
@@ -93,7 +92,7 @@ class Guards:
             return Guarding(problem=problem)
         state = self._runs.setdefault(container.run, _Run(first_seen=now))
         trying = Guarding(under_way=not veto and now < state.patient_until, problem=state.problem)
-        if self._jobs.is_running(("guard", container.run)):
+        if self._jobs.is_running("guard", container.run):
             return trying
         lost = probe is not None and probe.access is Access.DENIED
         if state.applied_at is not None and not self._verify(container, state, probe, now):
@@ -161,9 +160,6 @@ class Guards:
         if outcome:
             self.outcomes.setdefault(container.name, Counter())[outcome] += 1
         worked, state = outcome is Outcome.SUCCESS, self._runs.get(container.run)
-        kind = (
-            partial(GuardChange, run=container.run, worked=worked) if outcome and state and state.was_lost else Notice
-        )
-        self.changes.append(
-            kind(text=text, level="info" if worked else "warning", container=container.name, details=details)
-        )
+        told = Notice(text=text, level="info" if worked else "warning", container=container.name, details=details)
+        is_a_cure = outcome and state and state.was_lost
+        self.changes.append(GuardChange(**asdict(told), run=container.run, worked=worked) if is_a_cure else told)

@@ -93,9 +93,6 @@ class DockerRestarter(Restarter):
     def try_discovery(self, container: Container) -> Preflight:
         return trial.try_discovery(self._api, self._api.inspect(container.name), container.engine)
 
-    def is_trial(self, name: str) -> bool:
-        return name.startswith(trial.TRIAL_PREFIX)
-
     def remove_trials(self, names: Sequence[str]) -> None:
         for name in names:
             with suppress(NotFoundError):

@@ -39,9 +39,8 @@ def missing_needs(api: DockerApi, details: Details) -> Iterator[str]:
     bound = {binding.host_ip for bindings in details.network_settings.ports.values() for binding in bindings}
     specific = {address for address in bound if "." in address and not address.startswith(("0.", "127."))}
     if specific and (addresses := _host_addresses(details)) is not None:
-        yield from (
-            f"it publishes a port on {plain(gone)}, which the host no longer has" for gone in specific - addresses
-        )
+        for gone in specific - addresses:
+            yield f"it publishes a port on {plain(gone)}, which the host no longer has"
 
 
 def _host_addresses(details: Details) -> set[str] | None:

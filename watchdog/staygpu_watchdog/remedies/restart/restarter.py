@@ -7,6 +7,8 @@ from staygpu_exporter.model.container import Container, Dependent, RunId
 from staygpu_exporter.model.errors import SourceError
 from staygpu_watchdog.policy.decision import Preflight
 
+TRIAL_PREFIX = "staygpu-preflight-"
+
 
 class NotSentError(SourceError):
     """The restart was certainly not asked for."""
@@ -49,9 +51,6 @@ class Restarter(Protocol):
     def try_discovery(self, container: Container) -> Preflight:
         """Blocks. Starts the same server in a throwaway container, with no models, and passes if it finds a card."""
         return Preflight(None, "this runtime has no trial containers")
-
-    def is_trial(self, name: str) -> bool:
-        return False
 
     def remove_trials(self, names: Sequence[str]) -> None:
         """Blocks."""

@@ -12,7 +12,6 @@ staygpu stopped is started again until that works, an hour has passed or the own
 from functools import partial
 
 from staygpu_exporter.backoff import Backoff
-from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.container import Connect, Container, Dependent
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
@@ -23,16 +22,16 @@ from staygpu_exporter.text import listed, plain
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.attempts import Attempts
-from staygpu_watchdog.remedies.reloading import as_they_are, describe_failures, reload, still_to_load
+from staygpu_watchdog.remedies.reloading import as_they_are, describe_failures, reload
 from staygpu_watchdog.remedies.restart import transitions
 from staygpu_watchdog.remedies.restart.restarter import NotSentError, Restarter, StoppedMeanwhileError
 from staygpu_watchdog.store.journal import Journal
 
 
 class Restarts:
-    def __init__(self, journal: Journal, restarter: Restarter, connect: Connect, jobs: Jobs, clock: Clock) -> None:
-        self.attempts = Attempts(Remedy.RESTART, journal, jobs, clock)
-        self._journal, self._restarter, self._connect, self._clock = journal, restarter, connect, clock
+    def __init__(self, journal: Journal, restarter: Restarter, connect: Connect, jobs: Jobs) -> None:
+        self.attempts = Attempts(Remedy.RESTART, journal, jobs)
+        self._journal, self._restarter, self._connect, self._clock = journal, restarter, connect, jobs.clock
         self._looking_since: float | None = None
         self._starts: dict[str, Backoff] = {}
 
@@ -40,11 +39,8 @@ class Restarts:
         container, name = seen.container, seen.container.name
         # Models that an earlier restart or move never got to reload are carried over.
         earlier = [old for old in self.attempts.entry(name).attempts if old.new_run == container.run]
-        earlier += [
-            old
-            for old in self._journal.contents.entry(name, Remedy.MOVE_BACK).attempts[-1:]
-            if old.run == container.run
-        ]
+        last_move = self._journal.contents.entry(name, Remedy.MOVE_BACK).attempts[-1:]
+        earlier += [old for old in last_move if old.run == container.run]
         loaded = (model for model in seen.models if model.is_listed and model.meant_for_the_gpu and not model.permanent)
         models = as_they_are(loaded, (model for old in earlier for model in old.models))
         attempt = Attempt(
@@ -93,11 +89,8 @@ class Restarts:
             if now >= (retry := self._starts.setdefault(name, Backoff(first=2, longest=30))).due:
                 retry.fail(now)
                 self.attempts.hand_over(name, partial(self._restarter.start, container), _started)
-        elif attempt.phase is Phase.RELOADING and container.engine.api:
-            models = still_to_load(attempt.models, seen.models)
-            self.attempts.hand_over(
-                name, partial(reload, container.engine.api, self._connect(container), models), _reloaded
-            )
+        elif attempt.phase is Phase.RELOADING:
+            self.attempts.hand_over(name, partial(reload, attempt.models, seen, self._connect), _reloaded)
 
     def _restart_dependents(self, attempt: Attempt, server: Container) -> dict[Dependent, SourceError]:
         errors = {}
@@ -133,9 +126,7 @@ def _reloaded(attempt: Attempt, results: dict[str, SourceError | None] | SourceE
 
 def _rejoined(attempt: Attempt, errors: dict[Dependent, SourceError] | SourceError, _now: float) -> Attempt:
     failed = dict.fromkeys(attempt.dependents, errors) if isinstance(errors, SourceError) else errors
-    told = (
-        f"{each.name} shared its namespaces, and could not be restarted: {error}." for each, error in failed.items()
-    )
+    told = (f"{each.name} shared its namespaces, and could not be restarted: {why}." for each, why in failed.items())
     caveat = plain(" ".join([attempt.caveat, *told]), 600)
     return replace(attempt, dependents=tuple(failed), dependents_tried=True, caveat=caveat)
 

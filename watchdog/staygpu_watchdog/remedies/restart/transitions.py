@@ -52,9 +52,8 @@ def _stopped(attempt: Attempt, stopped_at: float, patience: float, *, paused: bo
         attempt = attempt.enter(Phase.STARTING, now)
     if paused or now - attempt.began > _START_WITHIN:
         why = "restarts were paused" if paused else f"{duration_text(_START_WITHIN)} has passed"
-        return attempt.end(
-            Outcome.FAILURE, f"It is still stopped, and {why}. Start it yourself. {attempt.detail}".strip(), now
-        )
+        told = f"It is still stopped, and {why}. Start it yourself. {attempt.detail}"
+        return attempt.end(Outcome.FAILURE, told.strip(), now)
     return attempt
 
 

@@ -27,8 +27,8 @@ from staygpu_exporter.runtimes.docker.container import grant_of
 from staygpu_exporter.runtimes.docker.selection import PREFLIGHT_LABEL
 from staygpu_exporter.text import plain
 from staygpu_watchdog.policy.decision import DRIVER_UPGRADED, Preflight
+from staygpu_watchdog.remedies.restart.restarter import TRIAL_PREFIX
 
-TRIAL_PREFIX = "staygpu-preflight-"
 START_TIMEOUT = 60
 _DISCOVERY_TIMEOUT = 150
 _COPIED = (
@@ -48,9 +48,7 @@ class _NoAnswerError(SourceError):
 
 
 def try_starting(api: DockerApi, details: Details, *, had_nodes: bool) -> Preflight:
-    files = "".join(
-        f"[ -e {shlex.quote(path)} ] || echo missing {shlex.quote(path)}; " for path in _needed_files(details)
-    )
+    files = "".join(f"[ -e {path} ] || echo missing {path}; " for path in map(shlex.quote, _needed_files(details)))
     try:
         env = [entry for entry in details.config.env if entry.startswith(("NVIDIA_", "PATH="))]
         with trial(api, details, ["sh", "-c", "sleep 30"], env) as name:
@@ -72,9 +70,8 @@ def try_starting(api: DockerApi, details: Details, *, had_nodes: bool) -> Prefli
         return Preflight(True, "a trial container opened the GPU")
     if probe.has_no_nodes and not had_nodes:
         return Preflight(True, "a trial container started")
-    return Preflight(
-        False, _DENIED_FROM_THE_START if probe.access is Access.DENIED else f"in a trial container, {probe.detail}"
-    )
+    why = _DENIED_FROM_THE_START if probe.access is Access.DENIED else f"in a trial container, {probe.detail}"
+    return Preflight(False, why)
 
 
 def try_discovery(api: DockerApi, details: Details, engine: Engine) -> Preflight:
@@ -121,15 +118,13 @@ def _request(details: Details, command: Sequence[str], env: Sequence[str]) -> di
     host = details.host_config
     copied = {key: value for key, value in msgspec.to_builtins(host).items() if key in _COPIED}
     mounts = [
-        {"Type": mount.type, "Target": mount.destination, "ReadOnly": True}
-        | (
-            {"Source": mount.source}
-            if mount.type == "bind"
-            else {"Source": mount.name, "VolumeOptions": {"NoCopy": True}}
-        )
+        {"Type": mount.type, "Target": mount.destination, "ReadOnly": True, "Source": mount.source}
+        | ({"Source": mount.name, "VolumeOptions": {"NoCopy": True}} if mount.type == "volume" else {})
         for mount in details.mounts
         if mount.type in ("bind", "volume")
     ]
+    # A remote log driver that cannot connect stops a start. The trial itself prints nothing.
+    log_config = {"Type": "none"} if host.log_config.type in _LOCAL_LOGS else msgspec.to_builtins(host.log_config)
     return {
         "Image": details.image,
         "Entrypoint": command[:1],
@@ -145,10 +140,7 @@ def _request(details: Details, command: Sequence[str], env: Sequence[str]) -> di
             "Sysctls": {key: value for key, value in host.sysctls.items() if not key.startswith("net.")},
             "NetworkMode": "none",
             "AutoRemove": True,
-            # A remote log driver that cannot connect stops a start. The trial itself prints nothing.
-            "LogConfig": {"Type": "none"}
-            if host.log_config.type in _LOCAL_LOGS
-            else msgspec.to_builtins(host.log_config),
+            "LogConfig": log_config,
         },
     }
 
