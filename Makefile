@@ -4,7 +4,7 @@ PIP := $(BIN)/pip --quiet --disable-pip-version-check --no-cache-dir
 PYTEST := $(BIN)/pytest
 MONITORING := deploy/kubernetes/components/monitoring
 
-.PHONY: demo test test-all test-quick test-kubernetes test-guest simulate lint lab generate bench soak
+.PHONY: demo test test-all test-quick test-kubernetes test-guest test-current simulate lint lab generate bench soak
 
 demo: .venv/product
 	$(BIN)/staygpu demo
@@ -27,6 +27,10 @@ test-kubernetes: lab .venv/development
 
 test-guest: lab .venv/development
 	$(PYTEST) -m guest
+
+# The guest's stories on Debian's unstable suite. That moves, so they are not part of test-all.
+test-current: export SUITE := sid
+test-current: test-guest
 
 # SEED picks other histories. A failure prints the shortest history that it could find.
 simulate: .venv/development

@@ -1,11 +1,12 @@
 # staygpu alone, for a Compose project of your own. It finds every container that has an NVIDIA GPU.
+# It asks for no GPU itself, so that it starts while the driver is broken.
 #   In your file:      include: [staygpu/deploy/sidecar.yaml]
 #   Or as an override: STAYGPU_SOURCE=./staygpu docker compose -f compose.yaml -f staygpu/deploy/sidecar.yaml up -d
 services:
   staygpu:
     build: ${STAYGPU_SOURCE:-..}
     image: staygpu:0.2.0
-    pull_policy: build
+    pull_policy: never # it is built once, and again with `up --build`
     restart: unless-stopped
     logging: {driver: json-file, options: {max-size: 20m, max-file: "5"}}
     environment:
@@ -25,10 +26,6 @@ services:
       - ${HOST_RUN:-/run}/dbus:/run/dbus:ro
       - ${HOST_RUN:-/run}/systemd:/run/systemd:ro
       - staygpu:/var/lib/staygpu
-    deploy:
-      resources:
-        reservations:
-          devices: [{driver: nvidia, count: all, capabilities: [gpu, utility]}] # to read the cards, without CUDA
 
 volumes:
   staygpu:

@@ -29,6 +29,7 @@ from staygpu_exporter.observe.observations import WatchSettings
 from staygpu_exporter.web_client import url_of
 from staygpu_watchdog.policy.decision import Limits
 from staygpu_watchdog.remedies.guard.guards import Guards
+from staygpu_watchdog.remedies.keep_alive import KeepAlives
 from staygpu_watchdog.remedies.move_back import Moves
 from staygpu_watchdog.remedies.restart.preflight import Preflights
 from staygpu_watchdog.remedies.restart.sequence import Restarts
@@ -64,8 +65,9 @@ class Loop:
             limits=tuning.limits,
             journal=self._journal,
             read_pause=partial(read_pause, state_dir, clock),
-            guards=Guards(backends.guard, jobs),
+            guards=Guards(backends.guard, self._journal, jobs),
             moves=Moves(self._journal, backends.connect, jobs, tuning.limits.drain_timeout),
+            keep_alives=KeepAlives(self._journal, backends.connect, jobs),
             preflights=Preflights(backends.restarter, backends.driver, jobs, tuning.preflight),
             restarts=Restarts(self._journal, backends.restarter, backends.connect, jobs),
         )
@@ -88,7 +90,7 @@ class Loop:
             sink(change)
         history, outbox = self._history, self._outbox
         history.keep_up(watching=bool(snapshot.listing and not snapshot.listing.problem))
-        problems = tuple(filter(None, [history.file.problem, *outbox.problems.values()]))
+        problems = tuple(filter(None, [history.file.problem, *outbox.problems]))
         report = replace(report, history=history.contents, notifications=dict(outbox.outcomes), sink_problems=problems)
         outbox.step(snapshot, report)
         return snapshot, report

@@ -1,17 +1,19 @@
 """Picks the container runtime, and builds both halves of it: the one that looks and the one that acts."""
 
 import os
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from staygpu.notify.outbox import Send
-from staygpu.notify.sender import Destination, send
+from staygpu.notify.sender import send
+from staygpu.notify.urls import Destinations
 from staygpu.settings import Target
 from staygpu.terminal import CannotError
 from staygpu_exporter.collect.run_sources import Sources
 from staygpu_exporter.collect.server_api import ServerApi
+from staygpu_exporter.gpus import Driver
 from staygpu_exporter.gpus.nvidia.driver import NvidiaDriver
+from staygpu_exporter.host.processes import own_container_id
 from staygpu_exporter.runtimes import Runtime
 from staygpu_watchdog.remedies.guard.guards import Guard
 from staygpu_watchdog.remedies.guard.systemd import guard_through_systemd
@@ -31,34 +33,35 @@ class Backends(Sources, kw_only=True):
 
     restarter: Restarter
     guard: Guard | None = None
-    destinations: Sequence[Destination] = ()
+    destinations: Destinations = Destinations()
     send: Send = send
     simulated: bool = False
 
 
 def real_backends(target: Target) -> Backends:
-    runtime, restarter = {"docker": _docker, "kubernetes": _kubernetes}[runtime_name(target)](target)
+    runtime, restarter, driver = {"docker": _docker, "kubernetes": _kubernetes}[runtime_name(target)](target)
     return Backends(
         runtime=runtime,
         restarter=restarter,
-        driver=NvidiaDriver(),
+        driver=driver,
         connect=partial(ServerApi, runtime),
         guard=guard_through_systemd if target.guard else None,
         destinations=target.destinations,
     )
 
 
-def _docker(target: Target) -> tuple[Runtime, Restarter]:
+def _docker(target: Target) -> tuple[Runtime, Restarter, Driver]:
     from staygpu_exporter.runtimes.docker.api import DockerApi
+    from staygpu_exporter.runtimes.docker.nvml_container import NvmlContainers
     from staygpu_exporter.runtimes.docker.runtime import DockerRuntime
     from staygpu_watchdog.remedies.restart.docker import DockerRestarter
 
-    api = DockerApi()
+    api, own_id = DockerApi(), own_container_id()
     runtime = DockerRuntime(api, target.container, target.api_urls, watch_all=target.watch_all)
-    return runtime, DockerRestarter(api, runtime)
+    return runtime, DockerRestarter(api, runtime), NvidiaDriver(NvmlContainers(api, own_id) if own_id else None)
 
 
-def _kubernetes(target: Target) -> tuple[Runtime, Restarter]:
+def _kubernetes(target: Target) -> tuple[Runtime, Restarter, Driver]:
     from staygpu_watchdog.remedies.restart.kubernetes import MarkerRestarter
 
     try:
@@ -66,4 +69,4 @@ def _kubernetes(target: Target) -> tuple[Runtime, Restarter]:
     except ModuleNotFoundError as error:
         raise CannotError("Kubernetes needs an extra: pip install 'staygpu[kubernetes]'") from error
     runtime = KubernetesRuntime(target.container, target.api_urls, target.restart_marker)
-    return runtime, MarkerRestarter(target.restart_marker, runtime.is_current)
+    return runtime, MarkerRestarter(target.restart_marker, runtime.is_current), NvidiaDriver()

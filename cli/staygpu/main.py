@@ -16,6 +16,7 @@ from staygpu import VERSION
 from staygpu.terminal import CannotError
 
 _COMMANDS = ("run", "demo", "diagnose", "status", "history", "doctor", "check-card", "notify-test", "pause", "resume")
+_URL = re.compile(r"(\w+)://\S*?(?=[':.)]*(?: |$))")
 _SHARED_MODULES = {"doctor": "checklist", "check_card": "checklist", "resume": "pause"}
 
 
@@ -57,6 +58,14 @@ def cli() -> None:
     """Keep containers on their GPU, move slow models back to it, and tell the owner."""
 
 
+def _without_secrets(url: re.Match[str]) -> str:
+    """A URL that went to the wrong flag may be a notification's. Only HTTP is sure to have no secret in its host."""
+    origin = re.match(r"(?:https?|tcp)://[\w.:\[\]-]+(?:/|$)", url[0]) if "@" not in url[0] else None
+    if origin:
+        return origin[0] + "..." * (origin.end() < len(url[0]))
+    return url[0] if url[1] == "unix" else f"{url[1]}://..."
+
+
 def main() -> None:
     """As click would run it, but an error is one line."""
     for name in [name for name, value in os.environ.items() if name.startswith("STAYGPU_") and not value.strip()]:
@@ -68,10 +77,8 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.ClickException as error:
         hint = f" See `{error.ctx.command_path} --help`." if isinstance(error, click.UsageError) and error.ctx else ""
-        message = " ".join(error.format_message().split())
-        if message.startswith(("Got unexpected", "No such")):  # a misplaced argument may be a secret URL
-            message = re.sub(r"://.*", "://...", message)
-        click.echo(f"staygpu: {message}{hint}", err=True)
+        message, *example = " ".join(error.format_message().split()).partition("Write it ")
+        click.echo(f"staygpu: {_URL.sub(_without_secrets, message)}{''.join(example)}{hint}", err=True)
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)

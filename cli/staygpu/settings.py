@@ -9,16 +9,13 @@ from urllib.parse import urlsplit
 
 import click
 
-from staygpu.notify.sender import Destination
-from staygpu.notify.urls import read_destinations
+from staygpu.notify.urls import Destinations, read_destinations
 from staygpu_exporter.model.value import Value
-from staygpu_exporter.text import duration_text, plain
+from staygpu_exporter.text import duration_in, duration_text, plain
 from staygpu_watchdog.store.journal_entry import LARGEST_BUDGET
 
 DEFAULT_LISTEN = "127.0.0.1:11487"
 _LONGEST = 366 * 86400
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|[smhd]|$)")
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -32,7 +29,7 @@ class Target(Value, kw_only=True):
     restart_marker: Path | None
     watch_all: bool
     guard: bool
-    destinations: tuple[Destination, ...]
+    destinations: Destinations
 
 
 class Duration(click.ParamType):
@@ -43,10 +40,8 @@ class Duration(click.ParamType):
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> float:
         text = value.strip()
-        parts = _PART.findall(text)
-        if not parts or "".join(map("".join, parts)) != text or (len(parts) > 1 and not parts[-1][1]):
+        if (seconds := duration_in(text)) is None:
             self.fail(f"'{plain(value, 40)}' is not a duration. Write 90, 90s, 5m or 1h30m.", param, ctx)
-        seconds = float(sum(float(number) * _UNITS[unit or "s"] for number, unit in parts))
         if not self._least <= seconds <= _LONGEST:
             self.fail(f"{text} is not between {self._least:g}s and {duration_text(_LONGEST)}.", param, ctx)
         return seconds
@@ -82,15 +77,23 @@ class _NamedUrl(_Listed):
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, str]:
         name, _, url = value.partition("=")
         if not (name and is_http_url(url)):
-            self.fail(f"'{plain(value, 80)}' is not NAME=URL. Write it like ollama=http://ollama:11434.", param, ctx)
+            example = "Write it like ollama=http://ollama:11434, with %2F for a / in a password."
+            self.fail(f"it is not NAME=URL. {example}", param, ctx)  # it may be a secret
         return name, url.rstrip("/")
+
+
+class _Path(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if "://" in str(value):
+            self.fail("it takes a path, and not a URL.", param, ctx)
+        return super().convert(value, param, ctx)
 
 
 def is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
         sendable = re.fullmatch(r"[!-~]+", url) and (parts.hostname or "").encode("idna")
-        return bool(sendable) and parts.scheme in ("http", "https") and parts.port != 0
+        return bool(sendable) and parts.scheme in ("http", "https") and parts.port != 0 and "@" not in parts.path
     except ValueError:
         return False
 
@@ -131,7 +134,7 @@ listen_flag = flag(
 state_dir_flag = flag(
     "--state-dir",
     "Where the history, the journal of restarts and a pause are kept.",
-    type=click.Path(path_type=Path, readable=False),
+    type=_Path(path_type=Path, readable=False),
     metavar="DIR",
     default=_default_state_dir,
     show_default="~/.local/state/staygpu",
@@ -160,7 +163,7 @@ target_flags = together(
     flag(
         "--restart-marker",
         "On Kubernetes, the file that the server's liveness probe tests for.",
-        type=click.Path(path_type=Path, dir_okay=False, readable=False),
+        type=_Path(path_type=Path, dir_okay=False, readable=False),
         metavar="PATH",
     ),
     notify_flags,

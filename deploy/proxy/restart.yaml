@@ -30,6 +30,11 @@ services:
       STAYGPU_PREFLIGHT: nvml # whoever may create a container owns the host
     networks: [default, docker-api]
     volumes: !override ["staygpu:/var/lib/staygpu"]
+    deploy:
+      resources:
+        reservations:
+          # To read the cards, as it may not start a container for that.
+          devices: [{driver: nvidia, count: all, capabilities: [gpu, utility]}]
 
 networks:
   docker-api: {internal: true}

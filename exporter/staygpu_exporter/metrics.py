@@ -45,8 +45,7 @@ METRICS: Table = {
 
 
 def samples(snapshot: Snapshot) -> Iterator[Sample]:
-    for name, answer in (("nvml", snapshot.host), ("runtime", snapshot.listing)):
-        yield "source_up", (name,), not answer.problem if answer else None
+    yield from (("source_up", (name,), not problem) for name, problem in snapshot.sources.items())
     yield "watched_containers", (), len(snapshot.assessments) if snapshot.listing else None
     yield "snapshot_timestamp_seconds", (), snapshot.wall(snapshot.at)
     for gpu in snapshot.host.gpus if snapshot.host else ():

@@ -10,8 +10,10 @@ NANOSECONDS = 10**9
 _BYTES = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 2**40, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *(B|[KMGT]iB|[KMG]B)")
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)", re.ASCII)
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|[smhd]|$)")
 _INTEGER = re.compile(r"-?[0-9]{1,15}")
-_URL_CREDENTIALS = re.compile(r"://[^/\s]*@")
+_URL_CREDENTIALS = re.compile(r"://\S*@")
 
 
 def sizes_in(text: str) -> list[int]:
@@ -30,6 +32,14 @@ def _bytes(number: str, unit: str) -> int:
 def integer_in(text: str) -> int | None:
     found = _INTEGER.match(text)
     return int(found[0]) if found else None
+
+
+def duration_in(text: str) -> float | None:
+    """The seconds of 90, 90s, 5m or 1h30m. None unless that is the whole text."""
+    parts = _DURATION_PART.findall(text)
+    if not parts or "".join(map("".join, parts)) != text or (len(parts) > 1 and not parts[-1][1]):
+        return None
+    return float(sum(float(number) * _SECONDS[unit or "s"] for number, unit in parts))
 
 
 def version_in(text: str) -> tuple[int, ...]:

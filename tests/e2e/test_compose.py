@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import PROJECT, run, until
-from tests.harness.lab import GPU, IMAGE, LONG
+from tests.harness.lab import GPU, IMAGE, LONG, Box
 from tests.harness.sidecar import Endpoint
 
 
@@ -18,7 +18,59 @@ def fall_back_while_paused(compose, ollama):
     compose.sidecar.wait_for_state("fallback", ollama.name)
 
 
-def test_the_shipped_file_cures_a_fallback_and_then_the_sidecar_itself(compose):
+def test_the_shipped_sidecar_starts_under_a_broken_driver_and_reads_the_card_once_it_is_mended(compose):
+    lab, sidecar = compose.lab, compose.sidecar
+    box = lab.ollama()
+    (compose.directory / "compose.override.yaml").write_text(
+        "services: {staygpu: {environment: {STAYGPU_CONTAINER: box}}}"
+    )
+    lab.switch("mismatch")
+    compose("up", "-d", "staygpu")
+    sidecar.wait_for("fault_active", cause="driver_mismatch")
+    assert "reboot the host" in sidecar.status()["warnings"][0]
+
+    lab.mend("mismatch")
+    sidecar.wait_for_state("ok")
+    box.load()
+    assert until(lambda: sidecar.value("container_gpu_memory_bytes", container_name="box")) > 0
+    assert [seen["name"] for seen in sidecar.status()["containers"]] == ["box"]
+    assert "NVML NVIDIA's management library sees" in " ".join(compose.staygpu("doctor").stdout.split())
+    assert compose("ps", "-aq").stdout.count("\n") == 1
+
+    (first,) = until(lambda: len(compose.nvml_containers()) == 1 and compose.nvml_containers())
+    details = Box(lab, first).inspect()
+    assert (details["Mounts"], details["HostConfig"]["NetworkMode"]) == ([], "none")
+    lab.script("revoke", first)
+    until(lambda: len(now := compose.nvml_containers()) == 1 and now != [first])
+    assert sidecar.value("source_up", source="nvml") == 1
+    assert lab.docker("inspect", "-f", "{{.RestartCount}}", compose.own) == "0"
+
+
+@pytest.mark.parametrize("how", ["stop", "kill", "kill while the driver hangs"])
+def test_the_shipped_sidecar_leaves_no_container_behind(compose, how):
+    compose("up", "-d", "staygpu")
+    compose.sidecar.wait_for("source_up", source="nvml")
+    assert len(compose.nvml_containers()) == 1
+    if "hangs" in how:
+        compose.lab.switch("hang")
+        compose.sidecar.wait_for("source_up", 0, source="nvml")
+        until(compose.nvml_containers)
+    compose.lab.docker(how.split()[0], compose.own)
+    # One that it had yet to start is removed by the next sidecar.
+    until(lambda: not compose.lab.docker("ps", "-q") if "hangs" in how else not compose.nvml_containers())
+
+
+def test_the_image_is_built_once_and_not_at_every_up(compose):
+    compose.lab.docker("tag", IMAGE, "kept")
+    compose.lab.docker("rmi", IMAGE)
+    compose("up", "-d", "staygpu")
+    (compose.directory / "Dockerfile").write_text("no build can succeed")
+    compose("up", "-d", "staygpu")
+    assert Box(compose.lab, compose.own).is_running()
+
+
+def test_with_the_gpu_reserved_it_cures_a_fallback_and_then_the_sidecar_itself(compose):
+    compose.as_released()
     ollama, sidecar = compose.up("--build"), compose.sidecar
     ollama.load()
     sidecar.wait_for("model_placement", placement="gpu")

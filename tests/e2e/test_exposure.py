@@ -71,19 +71,31 @@ def test_on_docker_with_systemd_each_verdict_is_right_and_each_fix_holds(guest, 
 
     guest.clear()
     (flags,) = {re.search(r"`(--device .*?)`", said[name])[1] for name in exposed}
-    guest.start_box("fixed", *GPU, *flags.split())
-    service = {
-        "image": "busybox",
-        "command": "sleep 1d",
-        "gpus": "all",
-        "network_mode": "none",
-        "container_name": "composed",
-    }
+    keeps_gpus = "keep `--gpus`" in said["hook"]
+    guest.start_box("fixed", "--restart", "always", *GPU * keeps_gpus, *flags.split())
+    service = {"image": "busybox", "command": "sleep 1d", "restart": "always", "stop_signal": "KILL"}
+    service |= {"network_mode": "none", "container_name": "composed", **({"gpus": "all"} if keeps_gpus else {})}
     service["devices"] = json.loads(re.search(r"devices: (\[.*?\])", said["hook"])[1])
     (tmp_path / "fixed.yaml").write_text(json.dumps({"services": {"fixed": service}}))
     guest.compose("-f", tmp_path / "fixed.yaml", "up", "-d", "fixed")
     assert survivors(guest, "fixed", "composed") == {"fixed", "composed"}
     assert ["Not exposed" in text for text in doctor(guest, "fixed", "composed").values()] == [True, True]
+
+    path = re.search(r"/etc/systemd/\S+\.conf", said["hook"])[0]
+    drop_in = re.search(r"\[Service\].*?(?= Run those)", said["hook"])[0].replace(" Exec", "\nExec")
+    try:
+        assert running_after_a_boot(guest) == [], "without its first step, the fix keeps the server down"
+        guest.run("sh", "-c", 'mkdir -p "${0%/*}" && echo "$1" >"$0" && systemctl daemon-reload', path, drop_in)
+        assert running_after_a_boot(guest) == ["composed", "fixed"]
+        assert survivors(guest, "fixed", "composed") == {"fixed", "composed"}
+    finally:
+        guest.run("sh", "-c", 'rm -f "$0"; systemctl daemon-reload; systemctl restart card', path)
+
+
+def running_after_a_boot(guest):
+    """Docker starts with no CDI file and no node, as it can at boot."""
+    guest.run("sh", "-ec", "systemctl stop docker.socket docker; rm -rf /run/cdi /dev/nvidia*; systemctl start docker")
+    return sorted(guest.docker("ps", "--format", "{{.Names}}", "-f", "status=running").split())
 
 
 def test_on_docker_with_cgroupfs_nothing_is_exposed(guest):

@@ -27,13 +27,12 @@ def test_guarded_containers_keep_their_cards_and_nothing_else_changes(guest):
     guest.start_box("lost", *GPU)
     guest.start_box("only-card-0", "--gpus", "device=0", script="mknod /dev/nvidia1 c 195 1; sleep 1d")
     guest.start_box("privileged", *GPU, "--privileged")
-    guest.start_box("own-device", *GPU, "--device", "/dev/kmsg", "--cap-add", "SYSLOG")
+    guest.start_box("own-device", *GPU, "--tmpfs", "/dev/shm/cache", "--device", "/dev/kmsg", "--cap-add", "SYSLOG")
     guest.reload()
     assert (guest.denied("lost"), guest.denied("privileged")) == (list(NODES), [])
 
     sidecar = guest.start_sidecar()
     wait_until_guarded(sidecar, "lost", "only-card-0", "own-device")
-    until(lambda: re.search(f'"{SIDECAR}".*"Guarded', guest.compose("logs", "staygpu").stdout), SLOW, 2)
     loops = ["one", "two", "three"]
     for name in loops:
         guest.start_box(name, *GPU, script=f"until [ -e /tmp/go ]; do sleep 1; done; {OPENING}")
@@ -52,19 +51,29 @@ def test_guarded_containers_keep_their_cards_and_nothing_else_changes(guest):
             ":"
         )
         assert (failed, int(rounds) > 20) == ("", True)
-    assert guest.denied("lost") == guest.denied(SIDECAR) == []
+    assert guest.denied("lost") == []
+    sidecar.wait_for("source_up", 1, SLOW, source="nvml")
     assert guest.denied("only-card-0") == ["nvidia1"]
     assert guest.denied("privileged", (*NODES, "kmsg", "vda")) == guest.denied("own-device", (*NODES, "kmsg")) == []
     assert guest.started_at(*everyone) == started
     assert sidecar.value("container_guarded", container_name="privileged") is None
     assert sidecar.value("faults_total", container_name="lost", cause="gpu_access_lost") == 1
-    # A probe that times out in the slow guest leaves its container `unknown` until the next one.
     until(lambda: {seen["state"] for seen in sidecar.status()["containers"]} == {"ok"}, 2 * SLOW, 2)
     assert not any(sample.value for sample in sidecar.samples("restarts_total"))
 
     guest.docker("rm", "-f", *loops)
     report = guest.docker("exec", SIDECAR, "staygpu", "check-card", check=False, timeout=2 * SLOW)
     assert re.findall(r"(\w+) +Loss and guard", report) == ["ok"] * 4, report
+
+    scope = f"docker-{guest.docker('inspect', '-f', '{{.Id}}', 'lost')}.scope"
+    listed = guest.run("systemctl", "show", "-p", "DeviceAllow", scope).splitlines()
+    guest.run(
+        "systemctl", "set-property", "--runtime", scope, "DeviceAllow=", *(x for x in listed if "195:1 " not in x)
+    )
+    until(lambda: "withdrawn" in sidecar.container("lost")["guard"], SLOW, 2)
+    sidecar.wait_for("fault_active", 1, SLOW, container_name="lost", cause="gpu_access_lost")
+    sidecar.wait_for_probes("lost", 2)
+    assert guest.denied("lost") == ["nvidia1"]
 
 
 def kill_the_sidecar_at(guest, *moments):
@@ -78,6 +87,7 @@ def kill_the_sidecar_at(guest, *moments):
 
 
 def test_all_three_remedies_in_turn_with_the_sidecar_killed_in_each(guest):
+    """As on Ubuntu, whose AppArmor keeps containers off the bus, it has only systemd's private socket."""
     ollama, options, done = guest.start_ollama(), {"num_ctx": 512, "num_predict": 3}, threading.Event()
     scope, journal = f"/run/systemd/transient/docker-{ollama.inspect()['Id']}.scope.d/*", f"{STATE}/journal.json"
     guest.reload()
@@ -99,7 +109,7 @@ def test_all_three_remedies_in_turn_with_the_sidecar_killed_in_each(guest):
         client = pool.submit(keep_asking)
         kills = pool.submit(kill_the_sidecar_at, guest, ("195:255", scope), ('"move_back"', journal))
         try:
-            sidecar = guest.start_sidecar()
+            sidecar = guest.start_sidecar(bus="unix:path=/run/systemd/private")
             kills.result()
             sidecar.wait_for("remedies_total", 1, SLOW, remedy="move_back", outcome="success")
         finally:
@@ -122,7 +132,7 @@ def test_all_three_remedies_in_turn_with_the_sidecar_killed_in_each(guest):
 
 def test_without_the_guard_the_same_triggers_take_the_gpu_and_a_restart_cures_it(guest):
     ollama = guest.start_ollama()
-    sidecar = guest.start_sidecar(guard="off", restart_backoff="0", relapse_window="0")
+    sidecar = guest.start_sidecar(reserves_the_gpu=True, guard="off", restart_backoff="0", relapse_window="0")
     for count, trigger in enumerate([lambda: guest.update(ollama.name), guest.reload], 1):
         sidecar.wait_for("container_gpu_accessible", 1, SLOW)
         assert sidecar.value("container_guarded") == 0

@@ -75,21 +75,51 @@ def test_a_file_as_people_save_it(receiver, tmp_path, monkeypatch, encoding):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["run", "--notify", SECRET], "URL 1 of --notify is not one URL"),
-        (["run", "--notify", f"nosuch://{SECRET}"], "does not accept URL 1 of --notify (nosuch)"),
-        (["run", "--notify-file", f"ntfy://{SECRET}"], "takes the path of a file"),
-        (["run", "--notify-file", "/dev/zero"], "larger than 64 KiB"),
-        (["run", "--notify-file", "/dev/null"], "has no URL"),
-        (["run", "--notify-file", "/nowhere"], "cannot read"),
+        (["notify-test", "--notify", SECRET], "URL 1 of --notify is not one URL"),
+        (["notify-test", "--notify-file", f"ntfy://{SECRET}"], "takes the path of a file"),
+        (["notify-test", "--notify-file", "/dev/zero"], "larger than 64 KiB"),
+        (["notify-test", "--notify-file", "/dev/null"], "has no URL"),
+        (["notify-test", "--notify-file", "/nowhere"], "cannot read"),
         (["notify-test", f"ntfy://{SECRET}"], "unexpected extra argument"),
         (["notify-test"], "no URL"),
-        (["doctor", "--notify", f"nosuch://{SECRET}"], "does not accept"),
+        (["doctor", "--notify", f"nosuch://{SECRET}"], "WARN Notifications Apprise does not accept"),
+        *(
+            (["run", flag, f"ntfy://{SECRET}/{SECRET}"], flag)
+            for flag in (
+                "--container",
+                "--api-url",
+                "--mode",
+                "--interval",
+                "--listen",
+                "--state-dir",
+                "--max-restarts",
+            )
+        ),
+        (["run", "--watch", f"https://discord.com/api/webhooks/1/{SECRET}"], "--watch"),
+        (["run", "--api-url", f"box=http://user:12/{SECRET}@127.0.0.1"], "%2F"),
+        (["run", "--api-url", f"box=http://user:{SECRET}/a@127.0.0.1"], "%2F"),
+        (["status", "--url", f"tgram://{SECRET}/1"], "is not an address"),
+        (["diagnose", f"ntfy://{SECRET}"], "cannot read"),
     ],
 )
 def test_a_mistake_is_named_and_the_secret_is_not(arguments, words):
-    done = run(STAYGPU, *arguments, check=False, stdin=subprocess.DEVNULL)
+    done = run(STAYGPU, *arguments, check=False, stdin=subprocess.DEVNULL, timeout=60)
     said = " ".join((done.stdout + done.stderr).split())
     assert (done.returncode in (1, 2), words in said, SECRET in said, "Traceback" in said) == (True, True, False, False)
+
+
+@pytest.mark.parametrize("between", [";", "; ", "|"])
+def test_urls_that_are_joined_by_another_sign_each_get_the_message(receiver, between):
+    run(STAYGPU, "notify-test", "--notify", between.join(receiver.urls))
+    assert receiver.counts() == {1}
+
+
+@pytest.mark.parametrize("mistake", [f"--notify=nosuch://{SECRET}", "--notify-file=/nowhere"])
+def test_with_a_mistake_in_one_url_it_runs_and_warns_through_the_others(receiver, start, mistake):
+    sidecar = start(mistake, *(f"--notify={url}" for url in receiver.urls))
+    until(lambda: receiver.counts() == {1})
+    assert sum(warning.startswith("Notifications: ") for warning in sidecar.status()["warnings"]) == 1
+    assert SECRET not in sidecar.text() + str(sidecar.status())
 
 
 def test_an_incident_is_told_twice_across_an_outage_and_restarts_of_the_sidecar(lab, receiver, start):

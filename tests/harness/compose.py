@@ -1,5 +1,6 @@
 """The shipped Compose files, run in the lab."""
 
+import json
 import os
 import re
 import shutil
@@ -36,6 +37,15 @@ class Compose:
         ollama = Ollama(self.lab, "staygpu-ollama-1")
         ollama.add_model()
         return ollama
+
+    def nvml_containers(self):
+        return [name for name in self.lab.names() if name.startswith("staygpu-nvml-")]
+
+    def as_released(self):
+        """With the GPU reserved, as the Compose files of 0.1.0 and 0.2.0 have it."""
+        reservation = {"devices": [{"driver": "nvidia", "count": "all", "capabilities": ["gpu", "utility"]}]}
+        override = {"services": {"staygpu": {"deploy": {"resources": {"reservations": reservation}}}}}
+        (self.directory / "compose.override.yaml").write_text(json.dumps(override))
 
     def staygpu(self, *arguments, check=True):
         return self("exec", "-T", "staygpu", "staygpu", *arguments, check=check)

@@ -38,6 +38,7 @@ class Guest:
         self.run("sh", "-c", "mkdir -pm 1777 /root/card/ledger && docker import /root/busybox.tar busybox")
         self.script("put", self.lab.path / "driver", "/root/card")
         self.script("put", self.lab.path / "model", "/root")
+        self.run("systemctl", "restart", "card")  # so that the CDI file has the driver's libraries
         with self.lab.network():
             self.lab.build_image()
         self.lab.script("image", "ollama/ollama:0.24.0")
@@ -86,10 +87,12 @@ class Guest:
             self.docker("rm", "-fv", *ids, check=False)
         self.docker("volume", "rm", "-f", "staygpu_staygpu")
 
-    def start_sidecar(self, **variables):
+    def start_sidecar(self, *, reserves_the_gpu=False, bus="", **variables):
         """From the shipped Compose file. Its health check is left out, as each one takes seconds here."""
         settings = {f"STAYGPU_{name.upper()}": value for name, value in variables.items()}
-        override = {"services": {"staygpu": {"environment": settings, "healthcheck": {"disable": True}}}}
+        settings["DBUS_SYSTEM_BUS_ADDRESS"] = bus
+        service = {"environment": settings, "healthcheck": {"disable": True}}
+        override = {"services": {"staygpu": service | ({"gpus": "all"} if reserves_the_gpu else {})}}
         (self.path / "override.yaml").write_text(json.dumps(override))
         self.compose("-f", self.path / "override.yaml", "up", "-d", "--no-build", "staygpu")
         until(lambda: self.sidecar.status()["sources"].get("runtime", {}).get("up"), within=300, every=1)

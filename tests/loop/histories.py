@@ -43,9 +43,12 @@ _LASTING = st.sampled_from([20, 90, 400, 1500])
 # Each name is a method of Simulation. The number is how often it comes, and the rest are its arguments.
 _OF_THE_SERVER = {
     "load": (3, _MODEL, st.booleans()),
+    "pin_with_options": (2, _MODEL, st.sampled_from([{"num_gpu": 99}, {"num_batch": 256}, {"num_thread": 3}])),
     "load_on_the_cpu": (1, _MODEL),
     "ask": (4, _MODEL, st.integers(1, 20)),
     "work": (1, _LASTING),
+    "forward": (1, _LASTING),
+    "withdraw": (1,),
     "unload": (1, _MODEL),
     "lose": (2,),
     "fall": (2, _MODEL, st.booleans()),

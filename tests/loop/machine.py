@@ -5,18 +5,18 @@ from datetime import UTC, datetime
 
 from staygpu.notify.sender import Failure
 from staygpu_exporter.clock import BOOTED_AT, Boot, Clock
-from staygpu_exporter.engines.ggml.arguments import model_key
+from staygpu_exporter.collect.connections import LIST_CONNECTIONS
+from staygpu_exporter.engines.ollama.options import read_runner
 from staygpu_exporter.gpus.nvidia.join import join
 from staygpu_exporter.gpus.nvidia.nvml import NvmlReading
 from staygpu_exporter.model.errors import NotFoundError, SourceError
-from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Gpu, HostReading, Listing, Reading, Runner, Usage
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_exporter.text import GIB, NANOSECONDS
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.restart.restarter import Restarter
-from tests.loop.ollama import Server, blob_of
+from tests.loop.ollama import Server
 
 PROBE_TIMEOUT = 25
 
@@ -110,6 +110,8 @@ class Machine(Restarter):
 
     def execute(self, container, script, timeout=0):
         server = self._in_its_run(container)
+        if script == LIST_CONNECTIONS:
+            return server.connections() if server.has_shell else ""
         server.probes += 1
         if server.probe_is_slow:
             server.timeouts += 1
@@ -130,9 +132,9 @@ class Machine(Restarter):
         owners, runners, on_the_card = {1: "neighbour", 2: "stranger"}, {}, {1: self.held}
         for server in self.servers:
             runners[server.id] = []
-            for name, model in server.models.items():
+            for model in server.models.values():
                 owners[model.pid] = server.id
-                arguments = RunnerArguments(model_key(blob_of(name)))
+                arguments = read_runner(model.command)
                 runners[server.id].append(Runner(model.pid, BOOTED_AT + model.started, arguments))
                 on_the_card[model.pid] = model.vram * (server.device == "CUDA0" and not model.last_lines)
         cards = [on_the_card, *[{2: self.second_card}] * (self.second_card is not None)]
@@ -152,9 +154,10 @@ class Machine(Restarter):
         self.discoveries += 1
         return self.discovery
 
-    def systemd(self, container, *, apply):
+    def systemd(self, container, _gpus, *, apply):
         server = self.named(container)
         if apply:
+            self.note_remedy("guard", server)
             server.guarded, server.lost = True, server.starts_lost
         return server.guarded
 

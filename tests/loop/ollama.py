@@ -25,6 +25,9 @@ ROCM = {
     "device": "ROCm0",
 }
 SIZE = 4 * GIB  # of every model
+NEED = 4.5 * GIB
+CORES = 8
+FOREVER = 292 * 365 * 86400
 EMBEDDER = "embedder"  # the one model that does not generate
 
 
@@ -56,6 +59,9 @@ class Loaded:
     )  # Ollama works it out once for each request, so it does not follow a clock that is set
     on_cpu_by_request: bool = hidden(False)
     fell_in_a_loss: bool = hidden(False)
+    options: dict = field(default_factory=dict, compare=False)  # that its request named, beside the context
+    keep_alive: float | None = hidden()  # unless that is the server's
+    command: str = hidden("")
     last_lines: tuple | None = hidden()  # of its load, until that has ended
 
     @property
@@ -86,6 +92,11 @@ class Server:
     keep_alive: float = 86400
     paused: bool = False
     busy: bool = False
+    is_forwarding: bool = False  # a request to a remote model, which moves no counter
+    has_a_client: bool = False  # whose connection is open
+    is_withdrawn: bool = False  # an admin has taken a card off systemd's list
+    evicted: list = field(default_factory=list)  # by staygpu's loads
+    command: tuple = ()
     log_is_broken: bool = False  # it cannot be opened
     log_is_stalled: bool = False  # it opens, and gives nothing
     api_is_silent: bool = False
@@ -104,7 +115,7 @@ class Server:
         self.clock.sleep(0.001)
         self.started, self.finished = self.clock.stamp(), None
         self.lines, self.models, self.lost, self.guarded = [], {}, self.starts_lost, False
-        self.log_is_stalled = False
+        self.log_is_stalled = self.is_withdrawn = self.is_forwarding = False
         self.print(f'{RECORD}"Listening on [::]:11434 (version {self.version})"', *self.discovery)
 
     def stop(self):
@@ -131,12 +142,15 @@ class Server:
         self.begin_load(name, **options)
         self.end_load(name)
 
-    def begin_load(self, name, *, context=2048, pinned=False, num_gpu=-1, device=None):
+    def begin_load(self, name, *, context=2048, pinned=False, keep_alive=None, device=None, **options):
         """The runner starts and the API lists the model, which holds no VRAM yet."""
         for other in [other for other, model in self.models.items() if model.last_lines]:
             self.end_load(other)  # Ollama loads one model at a time
         self.models.pop(name, None)
-        device, room = device or self.device, self.free()
+        device, room, num_gpu = device or self.device, self.free(), options.get("num_gpu", -1)
+        command = f"ollama runner --model {blob_of(name)} --ctx-size {context}"
+        command += f" --batch-size {options.get('num_batch', 512)} --threads {options.get('num_thread', CORES)}"
+        command += " --no-mmap" * (options.get("use_mmap") is False)
         planned = min(max(int((room - 0.5 * GIB) / (0.8 * GIB)), 0), 5) if num_gpu and device != "CPU" else 0
         layers = 0 if self.lost else planned
         plan = (
@@ -146,7 +160,7 @@ class Server:
         )
         self.print(
             *[plan] * (device != "CPU" and not (self.lost and num_gpu)),
-            f'{RECORD}"starting llama server" cmd="ollama runner --model {blob_of(name)} --ctx-size {context}"',
+            f'{RECORD}"starting llama server" cmd="{command}"',
             *[NO_DEVICE] * self.lost,
         )
         vram = SIZE * layers // 5
@@ -156,6 +170,9 @@ class Server:
             claimed=SIZE if lies else vram,
             context=context,
             pinned=pinned,
+            keep_alive=keep_alive,
+            options=options,
+            command=command,
             pid=next(self.machine.pids),
             started=self.clock.uptime,
             on_cpu_by_request=not num_gpu,
@@ -178,7 +195,45 @@ class Server:
         self._use(self.models[name])
 
     def _use(self, model):
-        model.expires, model.expiry_text = self.clock.uptime + self.keep_alive, self.clock.stamp(self.keep_alive)
+        keep_alive = FOREVER if model.pinned else model.keep_alive or self.keep_alive
+        model.expires, model.expiry_text = self.clock.uptime + keep_alive, self.clock.stamp(keep_alive)
+
+    def fits(self, name, context, options):
+        """Whether a request finds the model's runner as it needs it. One that names no layers takes any."""
+        model = self.models.get(name)
+        had = model and {key: value for key, value in model.options.items() if key != "num_gpu" or key in options}
+        return model is not None and (model.context, had) == (context, options)
+
+    def ask(self, name="tiny", context=2048, **options):
+        """A client's request that names no keep-alive."""
+        if not self.fits(name, context, options):
+            self.load(name, context=context, **options)
+        self.answer(name)
+
+    def make_room(self):
+        """Gives the names of the models that it evicts."""
+        evicted = []
+        while self.free() < NEED and (name := next((key for key, each in self.models.items() if each.vram), None)):
+            evicted.append(name)
+            del self.models[name]
+        return evicted
+
+    def _load_for_staygpu(self, body):
+        name, options, keep_alive = body["model"], dict(body.get("options", {})), body.get("keep_alive")
+        if not self.fits(name, context := options.pop("num_ctx", 2048), options):
+            self.models.pop(name, None)
+            self.evicted += self.make_room()
+            self.load(name, context=context, **options)
+        if keep_alive:
+            self.models[name].pinned, self.models[name].keep_alive = keep_alive < 0, max(keep_alive, 0) or None
+        self._use(self.models[name])
+
+    def connections(self):
+        """As /proc has them. It listens on port 11434."""
+        rows = [("00000000:2CAA", "00000000:0000", "0A")]
+        rows += [("020011AC:2CAA", "030011AC:A000", "01")] * (self.has_a_client or self.is_forwarding)
+        rows += [("020011AC:B000", "0A0200C0:01BB", "01")] * self.is_forwarding
+        return "".join(f"3 -> socket:[{n}]\n {n}: {' '.join(row)} 0:0 0:0 0 0 0 {n}\n" for n, row in enumerate(rows))
 
     def call(self, path, body=None, timeout=0):
         if self.api_is_silent:
@@ -205,24 +260,20 @@ class Server:
                 self.machine.note_remedy("unload", self, body["model"])
                 model = self.models.get(body["model"])
                 if model and (self.busy or model.last_lines):  # Ollama waits for the running requests
-                    model.pinned, model.expires, model.expiry_text = False, 0, self.clock.stamp()
+                    model.pinned, model.keep_alive = False, None
+                    model.expires, model.expiry_text = 0, self.clock.stamp()
                 else:
                     self.models.pop(body["model"], None)
                 return {}
-            case "/api/generate" if model := self.models.get(body["model"]):
-                model.pinned |= body.get("keep_alive") == -1
-                return {}
             case "/api/generate":
-                context = body.get("options", {}).get("num_ctx", 2048)
-                return self.load(body["model"], context=context, pinned=body.get("keep_alive") == -1)
+                return self._load_for_staygpu(body)
         raise NotFoundError(path)
 
     def _listed(self, name, model):
-        forever = 292 * 365 * 86400
         if model.last_lines:  # until its first request has ended, the expiry moves with the clock
-            expiry = self.clock.stamp(forever if model.pinned else self.keep_alive)
+            expiry = self.clock.stamp(FOREVER if model.pinned else model.keep_alive or self.keep_alive)
         else:
-            expiry = "2318-01-01T00:00:00Z" if model.pinned else model.expiry_text
+            expiry = model.expiry_text
         return {
             "name": name,
             "context_length": model.context,
@@ -237,7 +288,9 @@ class Server:
             "Id": self.id,
             "Name": f"/{self.name}",
             "State": state | {"FinishedAt": self.finished or "0001-01-01T00:00:00Z"},
-            "Config": {"Image": self.image, "Labels": self.labels},
+            "Path": "".join(self.command[:1]),
+            "Args": self.command[1:],
+            "Config": {"Image": self.image, "Labels": self.labels, "Env": [f"OLLAMA_KEEP_ALIVE={self.keep_alive}"]},
             "HostConfig": self.host_config,
         }
         return msgspec.convert(details, Details)

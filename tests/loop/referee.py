@@ -26,9 +26,11 @@ class Referee:
         machine.note_remedy = self._judge_remedy
         self.events, self.misdeeds = set(), []
         self.pins = {}  # the owner's: each model's context
+        self._with_options = set()
         self.provable_requests = []  # when each was answered
         self.slow_requests = self.slow_seconds = self.losses = 0
         self.slow_runners, self._loss_in_run = set(), None
+        self._granted_at = self.clock.uptime
         self._noted_at = self._idle_at = self._unalarmed_at = self._right_at = self._lost_at = self.clock.uptime
         self._was_slow, self._slow_at, self._fast_at = False, {}, {}
 
@@ -44,6 +46,7 @@ class Referee:
         self.pins.pop(name, None)
         if model and model.pinned:
             self.pins[name] = model.context
+        self._with_options = self._with_options | {name} if model and model.options else self._with_options - {name}
 
     def note_new_run(self):
         self.pins.clear()
@@ -72,7 +75,8 @@ class Referee:
         is_hit = box.lost or any(model.fell_in_a_loss for model in box.models.values())
         self.losses += is_hit and self._loss_in_run != box.starts
         self._loss_in_run = box.starts if is_hit else None
-        self._idle_at = self._idle_at if box.busy else now
+        self._idle_at = self._idle_at if box.busy or box.is_forwarding else now
+        self._granted_at = self._granted_at if box.is_withdrawn else now
         self._lost_at = now if box.lost else self._lost_at
         if not watched:
             self._right_at = self._unalarmed_at = now
@@ -81,7 +85,9 @@ class Referee:
         """This runs inside one of the sidecar's jobs, which would swallow a failed assertion."""
         now, model = self.clock.uptime, box.models.get(name)
         fallen = [each for each in box.models.values() if each.fell_in_a_loss]
-        if self.host.observe:
+        if box.is_withdrawn and kind != "unload":
+            self.misdeeds.append(f"a {kind} against an admin's wish")
+        elif self.host.observe:
             self.misdeeds.append(f"a {kind} in observe mode")
         elif kind == "restart" and not (fallen or now - self._lost_at < PERIOD):
             self.misdeeds.append("a restart of a server that has its GPU")
@@ -98,6 +104,7 @@ class Referee:
     def check(self, rig):
         now, box = self.clock.uptime, self.box
         assert not self.misdeeds, f"2: {self.misdeeds[0]}"
+        assert not box.evicted, f"2: a remedy evicted {box.evicted}"
         seen = next(iter(rig.snapshot.assessments), None)
         is_wrong = self._was_slow or (box.lost and not any(model.vram for model in box.models.values()))
         if not (seen and seen.state == "ok" and is_wrong):
@@ -112,6 +119,7 @@ class Referee:
         assert not any("stranger" in fault.summary for fault in seen.faults), "2: a holder of another card is blamed"
         guarding, decision = rig.report.guards.get("box"), rig.report.decisions["box"]
         is_current = seen.container.run.started == box.started
+        is_current &= not box.is_withdrawn or now - self._granted_at > PERIOD
         assert not (guarding and guarding.holds and box.lost and is_current), "3: guarded while the nodes do not open"
         if decision.until and decision.held == "busy":
             left = decision.until - rig.snapshot.at
@@ -131,6 +139,8 @@ class Referee:
 
     def why_unsettled(self, rig):
         shown, box = rig.container(), self.box
+        if rig.report.journal.open_attempt("box"):
+            return "a remedy is under way"
         if shown["state"] == "ok":
             return None
         is_well = not (box.lost or self._was_slow)
@@ -157,13 +167,15 @@ class Referee:
             if not (name in box.models and box.models[name].pinned and box.models[name].context == context)
         }
         was_warned = any("had pinned" in message.body for _, message in self.machine.messages)
+        if not self.sees_everything:  # a runner's options may then be out of sight
+            lost_pins = {name for name in lost_pins if name not in self._with_options}
         assert not lost_pins or (was_warned and not self.sees_everything), f"2: a remedy took the pin of {lost_pins}"
         if "forge_a_load" in self.events:
             return
         counted = rig.value("requests_on_cpu_total")
         told = sum(incident["requests_on_cpu"] for incident in status["incidents"])
         assert told <= counted <= self.slow_requests, f"5: {told} and {counted} of {self.slow_requests} slow requests"
-        shown, period = _slow_seconds(status), PERIOD if self.sees_everything else SLOWEST_PERIOD
+        shown, period = _slow_seconds(rig.report.history), PERIOD if self.sees_everything else SLOWEST_PERIOD
         slack = period * len(self.slow_runners)
         assert shown <= self.slow_seconds + slack, f"5: slow for {shown} s of {self.slow_seconds:.0f}"
         losses = sum(incident["cause"] == "gpu_access_lost" for incident in status["incidents"])
@@ -174,9 +186,10 @@ class Referee:
             assert told == counted >= provable, f"5: only {told} and {counted} of {provable} slow requests"
 
 
-def _slow_seconds(status):
+def _slow_seconds(history):
     """Time in which two incidents were slow counts once."""
     total = reached = 0
-    for start, end in sorted(span for incident in status["incidents"] for span in incident["slow"]):
+    incidents = [entry.incident for entry in history.entries]
+    for start, end in sorted((start - each.skew, end - each.skew) for each in incidents for start, end in each.slow):
         total, reached = total + max(end - max(start, reached), 0), max(end, reached)
     return total

@@ -5,6 +5,7 @@ import json
 from staygpu.app import Loop, Tuning
 from staygpu.backends import Backends
 from staygpu.notify.sender import Destination
+from staygpu.notify.urls import Destinations
 from staygpu.status.document import status_document
 from staygpu.web.scrape import all_families
 from staygpu_exporter.collect.jobs import Jobs
@@ -31,7 +32,9 @@ class Rig:
             driver=machine,
             connect=machine.connect,
             guard=machine.guard,
-            destinations=[Destination(url, url) for url in settings.pop("notify", ())],
+            destinations=Destinations(
+                tuple(Destination(url, url) for url in settings.pop("notify", ())), settings.pop("mistakes", ())
+            ),
             send=machine.send,
         )
         self.loop = Loop(world, Tuning(Limits(**settings), **pace), self.directory, jobs)

@@ -31,6 +31,7 @@ class Simulation:
             keep_alive=300,
         )
         self.clock, self.referee = machine.clock, Referee(host, machine, self.box)
+        self._options = {}  # that each model's client sends
         self._timers = {}  # by what each is for: an uptime, and what happens then
         self.rig = Rig(machine, directory, notify=["phone"], mode="observe" if host.observe else "restart")
 
@@ -44,6 +45,8 @@ class Simulation:
             self.referee.note_truth()
         self._run(max([began + HOUR, *(at for at, _ in self._timers.values())]) - self.clock.uptime)
         self.hold(0)
+        if self.box.is_withdrawn:
+            self.restart()
         deadline = self.clock.uptime + _SETTLES_WITHIN
         self._run(120)
         while (problem := self.referee.why_unsettled(self.rig)) and self.clock.uptime < deadline:
@@ -72,13 +75,18 @@ class Simulation:
         setattr(thing, attribute, value)
         self._timers[attribute] = self.clock.uptime + seconds, partial(setattr, thing, attribute, not value)
 
-    def load(self, name, pinned, num_gpu=-1, requests=1):
+    def load(self, name, pinned, requests=1, *, is_a_wish=True, **options):
         """A request that needs a new runner waits for running requests and loads, so here it is left out."""
         box = self.box
         if box.busy or any(model.last_lines for model in box.models.values()):
             return
-        box.begin_load(name, context=1536, pinned=pinned, num_gpu=num_gpu)
-        self.referee.note_wish(name, box.models[name])
+        box.models.pop(name, None)
+        for evicted in () if box.lost or options.get("num_gpu") == 0 else box.make_room():
+            self.referee.note_wish(evicted, None)
+        box.begin_load(name, context=1536, pinned=pinned, **options)
+        if is_a_wish:
+            self._options[name] = options
+            self.referee.note_wish(name, box.models[name])
         loading = box.models[name]
 
         def end():
@@ -89,6 +97,9 @@ class Simulation:
 
         self._timers["load"] = self.clock.uptime + _LOAD_TAKES, end
 
+    def pin_with_options(self, name, options):
+        self.load(name, True, **options)
+
     def load_on_the_cpu(self, name):
         """During a loss, no reading tells this from a fall once its lines are gone."""
         if not self.box.lost:
@@ -97,6 +108,8 @@ class Simulation:
     def ask(self, name, times):
         if name not in self.box.models:
             self.load(name, False, requests=times)
+        elif not self.box.fits(name, 1536, self._options.get(name, {})):  # only a remedy can have caused that
+            self.load(name, False, times, is_a_wish=False, **self._options[name])
         elif not self.box.models[name].last_lines:
             self.box.answer(name, times)
             self.referee.note_requests(name, times)
@@ -104,6 +117,9 @@ class Simulation:
     def work(self, seconds):
         if self.box.models:
             self._for_a_while(self.box, "busy", True, seconds)
+
+    def forward(self, seconds):
+        self._for_a_while(self.box, "is_forwarding", True, seconds)
 
     def unload(self, name):
         if name in self.box.models and not (self.box.busy or self.box.models[name].last_lines):
@@ -121,7 +137,12 @@ class Simulation:
         self.load(name, pinned)
 
     def regain(self):
-        self.box.lost = False
+        self.box.lost = self.box.is_withdrawn
+
+    def withdraw(self):
+        """An admin takes the card off systemd's list."""
+        if self.box.guarded:
+            self.box.guarded, self.box.lost, self.box.is_withdrawn = False, True, True
 
     def hold(self, gib):
         """A neighbour takes as much of that as is free."""

@@ -58,12 +58,13 @@ def test_a_forged_search_for_gpus_gets_no_restart(machine, watch, age, lines):
 def test_nor_does_a_forged_start_after_a_loss_that_the_guard_cured(machine, watch):
     machine.guard, box = machine.systemd, machine.add()
     rig = watch()
-    box.lost, box.guarded = True, False
+    box.start()
+    box.lost = True
     box.print(NO_CONTEXT)
     rig.run(60)
     box.print(LISTENING, NO_CONTEXT, NO_CARD)
     rig.run(200)
-    assert (box.lost, box.starts) == (False, 1)
+    assert (box.lost, box.starts) == (False, 2)
 
 
 def test_a_restart_that_did_not_help_is_repeated_only_after_a_trial_failed_and_another_passed(machine, watch):

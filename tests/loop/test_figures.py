@@ -109,7 +109,8 @@ def test_many_slow_spells_in_one_incident_keep_their_sum(machine, watch):
 def test_a_cure_by_the_guard_during_a_load_is_one_incident(machine, watch, load_takes, log_driver):
     box, machine.guard = machine.add(log_driver=log_driver), machine.systemd
     rig = watch(probe_interval=0.5)
-    box.lost, box.guarded = True, False
+    box.start()
+    box.lost = True
     box.begin_load("tiny", pinned=True)
     rig.until(lambda: box.guarded)
     rig.run(load_takes)

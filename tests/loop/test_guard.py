@@ -136,11 +136,11 @@ def test_another_program_is_restarted_only_by_its_label_and_once_it_is_quiet(mac
 
 
 def test_one_error_of_the_bus_brings_a_retry_and_no_restart(machine, watch):
-    def flaky(container, *, apply):
+    def flaky(*arguments, apply):
         machine.guard_errors -= 1
         if machine.guard_errors >= 0:
             raise BusError("timed out")
-        return machine.systemd(container, apply=apply)
+        return machine.systemd(*arguments, apply=apply)
 
     machine.guard, machine.guard_errors, box = flaky, 2, fallen(machine)
     watch()

@@ -1,6 +1,5 @@
 """When the real loop restarts a container, and when it holds back."""
 
-import io
 import json
 import math
 import re
@@ -33,14 +32,16 @@ def test_setting_the_clock_after_resume_changes_nothing_about_not_cured(machine,
 def test_preflights_leave_at_most_one_hung_nvml_child(machine, watch, monkeypatch):
     class Unkillable:
         def __init__(self):
-            self.stdin, self.stdout = io.BytesIO(), io.BytesIO()
             children.append(self)
 
-        kill = poll = communicate = lambda *_, **__: None
+        def ask(self, *_):
+            raise TimeoutError
+
+        def end(self):
+            return False
 
     children = []
-    monkeypatch.setattr(nvml, "_start_child", Unkillable)
-    monkeypatch.setattr(nvml.select, "select", lambda *_: ([], [], []))
+    monkeypatch.setattr(nvml, "ChildProcess", Unkillable)
     machine.read_anew = NvidiaDriver().read_anew
     machine.add(starts_lost=True)
     assert (watch(preflight="nvml").run(300).held(), len(children)) == ("preflight_failed", 1)

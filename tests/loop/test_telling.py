@@ -121,7 +121,7 @@ def test_a_restart_that_gave_up_waiting_says_that_it_may_have_cut_a_request(mach
     fall(box)
     assert "Restart in 1m" in render_page(rig.run(20).status())
     rig.run(200)
-    assert (len(machine.messages), "may have cut a request" in body(machine)) == (1, True)
+    assert (len(machine.messages), "which the restart cut" in body(machine)) == (1, True)
 
 
 @pytest.mark.parametrize("cure", ["guard", "restart", "resume"])

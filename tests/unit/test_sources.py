@@ -1,5 +1,6 @@
 """What the sources make of what they are given."""
 
+import math
 import struct
 from contextlib import suppress
 from itertools import dropwhile, pairwise
@@ -142,6 +143,10 @@ HOOK = {"DeviceRequests": [{"Driver": "", "Count": -1, "Capabilities": [["gpu"]]
         ({"Runtime": "nvidia"}, (), True),
         ({"Runtime": "nvidia"}, ["NVIDIA_VISIBLE_DEVICES=void"], False),
         ({"DeviceRequests": [{"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]}]}, (), True),
+        ({"DeviceRequests": [{"Driver": "nvidia.cdi", "Count": -1}]}, (), True),
+        ({"DeviceRequests": [{"Driver": "nvidia.runtime-hook", "Count": -1}]}, (), True),
+        ({"DeviceRequests": [{"Count": -1, "Capabilities": [["compute", "utility"]]}]}, (), True),
+        ({"DeviceRequests": [{"Count": -1, "Capabilities": [["tpu"]]}]}, (), False),
         ({"Devices": [{"PathOnHost": "/dev/nvidiactl"}]}, (), True),
         ({"Devices": [{"PathOnHost": "/dev/kfd"}]}, (), False),
         (HOOK, ["CUDA_VISIBLE_DEVICES=-1"], False),
@@ -158,6 +163,7 @@ def test_each_way_to_ask_for_a_gpu(host, env, wants_gpu):
         ({"Count": -1}, (), None),
         ({"Count": 2}, (), ("0", "1")),
         ({"DeviceIDs": ["1"]}, (), ("1",)),
+        ({"DeviceIDs": ["0,1"]}, (), ("0", "1")),
         ({"DeviceIDs": ["all"]}, (), None),
         (None, ["NVIDIA_VISIBLE_DEVICES=GPU-a,GPU-b"], ("GPU-a", "GPU-b")),
     ],
@@ -165,6 +171,24 @@ def test_each_way_to_ask_for_a_gpu(host, env, wants_gpu):
 def test_the_cards_that_a_request_covers(request_, env, cards):
     host = {"DeviceRequests": [{"Driver": "nvidia"} | request_]} if request_ else {"Runtime": "nvidia"}
     assert container(host, env).grant.cards == cards
+
+
+@pytest.mark.parametrize(
+    ("host", "can_mount"),
+    [
+        ({"CapAdd": ["CAP_SYS_ADMIN"]}, True),
+        ({"SecurityOpt": ["seccomp=unconfined"]}, True),
+        ({"SecurityOpt": ["seccomp:unconfined"]}, True),
+        ({"SecurityOpt": ["no-new-privileges:true"]}, False),
+    ],
+)
+def test_who_could_have_made_its_own_mounts(host, can_mount):
+    assert container(HOOK | host).grant.can_mount is can_mount
+
+
+@pytest.mark.parametrize(("value", "seconds"), [("", 300), ("24h", 86400), ("'90'", 90), ("-1", math.inf), ("?", 300)])
+def test_ollamas_default_keep_alive(value, seconds):
+    assert container(env=[f"OLLAMA_KEEP_ALIVE={value}"]).keep_alive == seconds
 
 
 @pytest.mark.parametrize("label", ["com.docker.swarm.task.id", "io.kubernetes.pod.name", "PODMAN_SYSTEMD_UNIT"])

@@ -46,7 +46,7 @@ class Attempt(Value, kw_only=True):
     dependents: tuple[Dependent, ...] = ()  # still to be restarted, or that could not be
     dependents_tried: bool = False
     room: Count = 0  # the VRAM that a move could count on
-    cut_short: bool = False  # a restart that gave up waiting, and so may have cut a request
+    cut_short: bool = False  # a restart that may have cut a request: it gave up waiting, or a client was connected
     caveat: str = ""  # what it could not put right
     relapsed_at: Seconds | None = None  # when its new run was seen to lose the GPU again, within --relapse-window
 

@@ -6,7 +6,7 @@ from staygpu_exporter.model.change import Change
 from staygpu_exporter.model.job import Wanted
 from staygpu_exporter.model.readings import WatchdogReading
 from staygpu_exporter.model.value import Value
-from staygpu_watchdog.attempt import Attempt, Outcome
+from staygpu_watchdog.attempt import Outcome
 from staygpu_watchdog.guarding import Guarding
 from staygpu_watchdog.policy.decision import Decision
 from staygpu_watchdog.store.history import HistoryFile
@@ -31,6 +31,3 @@ class Report(Value, kw_only=True):
     notifications: Mapping[str, int] = {}  # counts by outcome
     sink_problems: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()  # since the last report
-
-    def open_attempt(self, name: str) -> Attempt | None:
-        return next(filter(None, (self.journal.entry(name, remedy).open for remedy in self.journal.remedies)), None)

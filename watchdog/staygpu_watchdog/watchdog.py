@@ -18,6 +18,7 @@ from staygpu_watchdog.policy.own_restart import decide_own
 from staygpu_watchdog.policy.permission import forbidden
 from staygpu_watchdog.policy.remedy import decide
 from staygpu_watchdog.remedies.guard.guards import Guards
+from staygpu_watchdog.remedies.keep_alive import KeepAlives
 from staygpu_watchdog.remedies.move_back import Moves
 from staygpu_watchdog.remedies.restart.preflight import Preflights
 from staygpu_watchdog.remedies.restart.sequence import Restarts
@@ -35,11 +36,13 @@ class Watchdog:
         read_pause: Callable[[], Pause],
         guards: Guards,
         moves: Moves,
+        keep_alives: KeepAlives,
         preflights: Preflights,
         restarts: Restarts,
     ) -> None:
         self._limits, self._journal, self._read_pause = limits, journal, read_pause
         self._guards, self._moves, self._preflights, self._restarts = guards, moves, preflights, restarts
+        self._keep_alives = keep_alives
         self._guarding: Mapping[RunId, Guarding] = {}
         self._draining_since: dict[tuple[RunId, State], float] = {}
         self._last = Report()
@@ -50,10 +53,12 @@ class Watchdog:
         self._restarts.advance(snapshot, paused=pause.holds(now))
         self._moves.advance(snapshot, paused=pause.holds(now))
         shared = Situation(now=now, skew=snapshot.skew, pause=pause, journal_problem=journal.file.problem)
-        self._guarding = self._guards.step(snapshot, partial(forbidden, situation=shared, limits=self._limits))
+        veto = partial(forbidden, situation=shared, limits=self._limits)
+        self._guarding = self._guards.step(snapshot, veto)
         watched = (seen.container for seen in snapshot.assessments)
         guards = {each.name: self._guarding[each.run] for each in watched if each.run in self._guarding}
         decisions = self._decide_all(snapshot, shared)
+        self._keep_alives.step(snapshot, lambda each: not (veto(each) or journal.contents.open_attempt(each.name)))
         own = self._decide_own(snapshot, decisions, shared)
         report = Report(
             mode=self._limits.mode,
@@ -71,7 +76,7 @@ class Watchdog:
         )
         self._forget_and_tidy(snapshot)
         changes = []
-        for remedy in (self._guards, self._moves.attempts, self._restarts.attempts):
+        for remedy in (self._guards, self._keep_alives, self._moves.attempts, self._restarts.attempts):
             changes += remedy.changes
             remedy.changes = []
         self._last = replace(report, changes=(*changes, *self._new_holds(decisions), *_notices(self._last, report)))
@@ -91,7 +96,7 @@ class Watchdog:
                 shared,
                 restarts=self._restarts.attempts.entry(name),
                 moves=self._moves.attempts.entry(name),
-                guard_under_way=self._guard_is_under_way(seen.container),
+                guarding=self._guarding.get(seen.container.run, Guarding()),
                 preflight=preflight,
                 discovery=self._preflights.discoveries.get(seen.container.run),
                 draining_for=now - since,
@@ -125,9 +130,6 @@ class Watchdog:
                     notice = Notice(text=decision.why, container=name, details={"held": held.value})
                     yield notice if held in ROUTINE_WAITS else replace(notice, level="warning")
 
-    def _guard_is_under_way(self, container: Container | None) -> bool:
-        return container is not None and self._guarding.get(container.run, Guarding()).under_way
-
     def _another_moves(self, name: str, snapshot: Snapshot) -> bool:
         read_at = snapshot.host.at if snapshot.host else 0
         moves = self._journal.contents.entries(Remedy.MOVE_BACK)
@@ -152,7 +154,8 @@ class Watchdog:
         if not (host and host.own_access_lost and listing and not listing.problem):
             return None
         preflight = self._preflights.starts.get(listing.own.run) if listing.own else None
-        situation = replace(shared, guard_under_way=self._guard_is_under_way(listing.own), preflight=preflight)
+        guarding = self._guarding.get(listing.own.run) if listing.own else None
+        situation = replace(shared, guarding=guarding or Guarding(), preflight=preflight)
         others, journal = list(decisions.values()), self._journal.contents
         decision = decide_own(others, journal, situation, self._limits, comes_back=listing.own_comes_back)
         if listing.own and Job.PREFLIGHT in decision.jobs:
@@ -164,7 +167,7 @@ class Watchdog:
         return {
             *((name, job) for name, decision in decisions.items() for job in decision.jobs),
             *((name, Job.PROBE) for name in self._guards.probes),
-            *((name, Job.POLL) for name in self._moves.attempts.waiting()),
+            *((name, Job.POLL) for name in (*self._moves.attempts.waiting(), *self._keep_alives.polls)),
             *((name, Job.LIST) for name, each in restarts.items() if each.phase is not Phase.RELOADING),
         }
 

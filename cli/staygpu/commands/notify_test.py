@@ -5,6 +5,7 @@ import click
 from staygpu import settings
 from staygpu.notify.sender import Message, send
 from staygpu.notify.urls import read_destinations
+from staygpu.terminal import CannotError
 
 _MESSAGE = Message(
     "staygpu: a test", "Notifications work. staygpu writes here when an incident needs you, and when it is over."
@@ -18,12 +19,17 @@ def notify_test_command(notify: tuple[str, ...], notify_file: str | None) -> int
 
     The exit status is 1 if any of them fails.
     """
-    if not (destinations := read_destinations(notify, notify_file)):
+    given = read_destinations(notify, notify_file)
+    if given.problems and not given.usable:
+        raise CannotError(given.problems[0])
+    if not (destinations := given.usable):
         raise click.UsageError("There is no URL to notify. Set STAYGPU_NOTIFY, --notify or --notify-file.")
     with ThreadPoolExecutor(4) as pool:
         failures = list(pool.map(lambda destination: send(destination, _MESSAGE), destinations))
     for destination, failure in zip(destinations, failures, strict=True):
         click.echo(f"{destination.name}: " + (f"FAILED, as {failure.reason}." if failure else "sent."))
+    for problem in given.problems:
+        click.echo(f"FAILED, as {problem}")
     if any(failure and failure.is_unreachable for failure in failures):
         click.echo("Inside a container, localhost is that container and not the host.")
-    return int(any(failures))
+    return int(any((*failures, *given.problems)))

@@ -7,9 +7,10 @@ import structlog
 from staygpu import settings
 from staygpu.app import Tuning, run_sidecar
 from staygpu.backends import real_backends
-from staygpu.notify.urls import refuse_invalid
+from staygpu.notify.urls import checked
 from staygpu.own_log import start_log
 from staygpu.state_dir import claim
+from staygpu_exporter.model.value import replace
 from staygpu_watchdog.policy.decision import Limits
 
 
@@ -27,7 +28,7 @@ def run_command(listen: tuple[str, int], state_dir: Path, log_format: str, log_l
     """
     backends = real_backends(settings.take_target(flags))
     pace = {name: flags.pop(name) for name in ("interval", "probe_interval", "preflight")}
-    refuse_invalid(backends.destinations)
+    backends = replace(backends, destinations=checked(backends.destinations))
     claim(state_dir)
     start_log(log_format, log_level)
     for name in settings.unknown_variables(run_command):

@@ -96,7 +96,7 @@ class Simulation(Restarter):
             f'[GIN] {datetime.now(UTC):%Y/%m/%d - %H:%M:%S} | 200 | {seconds}s | 172.18.0.1 | POST "/api/chat"',
         )
 
-    def guard(self, container: Container, *, apply: bool) -> bool:
+    def guard(self, container: Container, gpus: Sequence[Gpu], *, apply: bool) -> bool:
         if not self.systemd_answers:
             raise SourceError("systemd does not answer")
         if apply:

@@ -59,10 +59,9 @@ def _doubt(item: News) -> str | None:
     seen, last = item.seen, item.entries[-1]
     if seen is None:
         return "The container is gone, or no longer watched."
-    if seen.state is not State.OK:
-        return f"Now: {describe(seen)}"
-    if last.left_undone:
-        return "Check that its models are loaded, and load any that you had pinned."
+    undone = "Check that its models are loaded, and load any that you had pinned." * last.left_undone
+    if seen.state is not State.OK or undone:
+        return f"{undone} Now: {describe(seen)}".strip() if seen.state is not State.OK else undone
     is_cured = last.outcome is Outcome.SUCCESS or seen.container.run != last.incident.run
     is_probed = last.incident.cause is Cause.GPU_ACCESS_LOST
     if not (is_cured or is_probed or any(model.placement is Placement.GPU for model in seen.models)):

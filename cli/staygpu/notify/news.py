@@ -100,7 +100,7 @@ def _news(
 
     incidents, last = [entry.incident for entry in entries], entries[-1]
     untold = [incident for incident in incidents if incident.key not in marks]
-    attempt, decision = report.open_attempt(name), report.decisions.get(name)
+    attempt, decision = report.journal.open_attempt(name), report.decisions.get(name)
     has_failed = last.outcome is Outcome.FAILURE and seen is not None and seen.state is not State.OK
     is_clear = seen is None or seen.complete
 

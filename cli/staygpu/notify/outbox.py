@@ -5,7 +5,7 @@ it. Only a kill between that and the next write repeats one. The file knows a UR
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import structlog
 from staygpu.notify.message import compose
 from staygpu.notify.news import DAY, SentMessage, Stage, due_news, ended
 from staygpu.notify.sender import Destination, Failure, Message
+from staygpu.notify.urls import Destinations
 from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.errors import SourceError
@@ -43,29 +44,38 @@ class _OutboxFile(Value):
     marks: dict[str, Stage] = {}  # by the incident's key
     told: tuple[SentMessage, ...] = ()
     queue: tuple[_Delivery, ...] = ()
+    mistakes: tuple[str, ...] = ()  # in the URLs, which have been told; since format 2
 
     def with_times(self, convert: Callable[[float], float]) -> "_OutboxFile":
         told = tuple(replace(each, at=convert(each.at)) for each in self.told)
         queue = tuple(replace(each, queued_at=convert(each.queued_at)) for each in self.queue)
-        return _OutboxFile(self.marks, told, queue)
+        return replace(self, told=told, queue=queue)
 
 
 class Outbox:
-    def __init__(
-        self, destinations: Sequence[Destination], send: Send, directory: Path, history: HistoryFile, jobs: Jobs
-    ) -> None:
+    def __init__(self, given: Destinations, send: Send, directory: Path, history: HistoryFile, jobs: Jobs) -> None:
+        destinations, self._mistakes = given.usable, tuple(f"Notifications: {each}" for each in given.problems)
         self._destinations, self._send, self._jobs, self._clock = destinations, send, jobs, jobs.clock
-        self._file = StateFile(StoredFile(directory / "notifications.json", _OutboxFile, format=1))
+        self._file = StateFile(StoredFile(directory / "notifications.json", _OutboxFile, format=2))
         stored, now = self._file.read() if destinations else None, jobs.clock.now()
         # What ended before notifications were set up, or long before this start, is no news.
         past = (each.incident for each in history.entries if each.incident.ended)
         stale: dict[str, Stage] = {each.key: "over" for each in past if not stored or now - ended(each, now) >= DAY}
         stored = (stored or _OutboxFile()).with_times(lambda at: min(at - jobs.clock.skew(), now))
         queue = tuple(delivery for delivery in stored.queue if delivery.to < len(destinations))
-        self._keep(_OutboxFile(stored.marks | stale, stored.told, queue))
+        if self._mistakes and self._mistakes != stored.mistakes:
+            warning = Message("staygpu: some notifications reach nobody", "\n".join(self._mistakes), "warning")
+            queue += tuple(_Delivery(warning, number, now) for number in range(len(destinations)))
+        for mistake in self._mistakes:
+            log.warning(mistake)
+        self._keep(_OutboxFile(stored.marks | stale, stored.told, queue, self._mistakes))
         self._retries = [Backoff(first=5, longest=300) for _ in destinations]
-        self.problems: dict[int, str] = {}
+        self._failures: dict[int, str] = {}
         self.outcomes = Counter({"success": 0, "failure": 0, "dropped": 0} if destinations else {})
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return *(mistake.removesuffix(".") for mistake in self._mistakes), *self._failures.values()
 
     def step(self, snapshot: Snapshot, report: Report) -> None:
         if not self._destinations:
@@ -91,7 +101,7 @@ class Outbox:
         message = compose(news, report, now)
         queue = (*old.queue, *(_Delivery(message, number, now) for number in range(len(self._destinations))))
         self.outcomes["dropped"] += len(queue[:-_MOST_QUEUED])
-        self._keep(_OutboxFile(marks, tuple(told), queue[-_MOST_QUEUED:]))
+        self._keep(replace(old, marks=marks, told=tuple(told), queue=queue[-_MOST_QUEUED:]))
 
     def _note_result(self, delivery: _Delivery, result: Failure | SourceError | None) -> None:
         problem = Failure(str(result)) if isinstance(result, SourceError) else result
@@ -99,16 +109,16 @@ class Outbox:
         self.outcomes["failure" if problem else "success"] += 1
         if problem:
             self._retries[number].fail(self._clock.now())
-            if number not in self.problems:
+            if number not in self._failures:
                 log.warning("A notification failed.", to=name, problem=problem.reason)
-            self.problems[number] = f"The last notification to {name} failed: {problem.reason}"
+            self._failures[number] = f"The last notification to {name} failed: {problem.reason}"
             if not (problem.is_final or self._clock.now() - delivery.queued_at >= _TRY_FOR):
                 return
             self.outcomes["dropped"] += 1
             log.error("A notification is given up.", to=name, title=delivery.message.title)
         else:
             self._retries[number].reset()
-            self.problems.pop(number, None)
+            self._failures.pop(number, None)
             log.info("Sent a notification.", to=name, title=delivery.message.title)
         self._keep(replace(self._contents, queue=tuple(each for each in self._contents.queue if each is not delivery)))
 

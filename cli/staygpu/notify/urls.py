@@ -7,39 +7,49 @@ from pathlib import Path
 
 from staygpu.notify.sender import Destination, send
 from staygpu.terminal import CannotError
+from staygpu_exporter.model.value import Value
 from staygpu_exporter.text import plain
 
 _MOST_URLS, _LARGEST_FILE = 10, 2**16
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9]{1,19}(?=://)"
-_BETWEEN_URLS = re.compile(rf"[,\s\"']+(?={_SCHEME})")  # a URL may have commas of its own
+_BETWEEN_URLS = re.compile(rf"[,;|\s\"']+(?={_SCHEME})")  # a URL may have commas of its own
 _EXAMPLE = "Write it as Apprise does, like ntfys://ntfy.sh/TOPIC"
 
 
-def read_destinations(values: Sequence[str], file: str | None) -> tuple[Destination, ...]:
+class Destinations(Value):
+    usable: tuple[Destination, ...] = ()
+    problems: tuple[str, ...] = ()  # with the others. A mistake in one must not keep the watchdog from starting.
+
+
+def read_destinations(values: Sequence[str], file: str | None) -> Destinations:
     urls = [(f"URL {number} of --notify", url) for number, url in enumerate(_split(" ".join(values)), 1)]
-    for number, line in enumerate(_lines(file) if file else (), 1):
-        urls += [(f"line {number} of --notify-file", url) for url in _split(re.sub(r"(^|\s)#.*", "", line))]
+    usable, problems = {}, []
+    try:
+        for number, line in enumerate(_lines(file) if file else (), 1):
+            urls += [(f"line {number} of --notify-file", url) for url in _split(re.sub(r"(^|\s)#.*", "", line))]
+    except CannotError as error:
+        problems.append(error.message)
     if len(urls) > _MOST_URLS:
-        raise CannotError(f"there are more than {_MOST_URLS} URLs to notify. Remove some.")
-    destinations = {}
-    for place, url in urls:
-        if not (scheme := re.match(_SCHEME, url)) or re.search(r"\s", url):
-            raise CannotError(f"{place} is not one URL. {_EXAMPLE}, with %20 for a space.")
-        destinations[url] = Destination(f"{place} ({scheme[0]})", url)
-    return tuple(destinations.values())
+        problems.append(f"there are more than {_MOST_URLS} URLs to notify, and the rest get nothing. Remove some.")
+    for place, url in urls[:_MOST_URLS]:
+        if (scheme := re.match(_SCHEME, url)) and not re.search(r"\s", url):
+            usable[url] = Destination(f"{place} ({scheme[0]})", url)
+        else:
+            problems.append(f"{place} is not one URL. {_EXAMPLE}, with %20 for a space.")
+    return Destinations(tuple(usable.values()), tuple(problems))
 
 
-def refuse_invalid(destinations: Sequence[Destination]) -> None:
-    """Asks Apprise, and sends nothing."""
+def checked(destinations: Destinations) -> Destinations:
+    """Asks Apprise, and sends nothing. A busy host's timeout says nothing about a URL."""
     with ThreadPoolExecutor(2) as pool:
-        failures = pool.map(lambda each: send(each, None), destinations)
-        for destination, failure in zip(destinations, failures, strict=True):
-            if failure and failure.is_final:  # a busy host's timeout must not stop the watchdog
-                raise CannotError(f"Apprise does not accept {destination.name}. {_EXAMPLE}.")
+        failures = zip(destinations.usable, pool.map(lambda each: send(each, None), destinations.usable), strict=True)
+        refused = [destination for destination, failure in failures if failure and failure.is_final]
+    problems = (*destinations.problems, *(f"Apprise does not accept {each.name}. {_EXAMPLE}." for each in refused))
+    return Destinations(tuple(each for each in destinations.usable if each not in refused), problems)
 
 
 def _split(text: str) -> list[str]:
-    return [url for part in _BETWEEN_URLS.split(text) if (url := part.strip().strip(",\"'\u200b\ufeff"))]
+    return [url for part in _BETWEEN_URLS.split(text) if (url := part.strip().strip(",;\"'\u200b\ufeff"))]
 
 
 def _lines(name: str) -> Iterator[str]:

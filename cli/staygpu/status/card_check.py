@@ -2,7 +2,6 @@
 
 import csv
 import platform
-import subprocess
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
@@ -11,9 +10,11 @@ from staygpu.backends import Backends
 from staygpu.status.checks import Check, Mark, guarding_of
 from staygpu.status.look import look_once
 from staygpu_exporter.assess.exposure import is_exposed
+from staygpu_exporter.gpus.nvidia.driver import NvidiaDriver
+from staygpu_exporter.gpus.nvidia.nvml import Nvml
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.readings import Gpu, HostReading, Listing
-from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import Placement
 from staygpu_exporter.text import MIB, plain, size_text
 from staygpu_watchdog.remedies.guard.guards import Guard
@@ -30,11 +31,12 @@ _FIELDS = (
 
 
 def check_card(backends: Backends) -> Iterator[Check]:
-    with closing(backends.driver):
+    assert isinstance(backends.driver, NvidiaDriver)
+    with closing(backends.driver) as driver:
         snapshot = look_once(backends)
-        host = backends.driver.read(())
+        readings = list(_beside_nvidia_smi(driver.read(()), driver.nvml))
     yield Check(Mark.OK, "staygpu", f"{VERSION} on Linux {platform.release()}, {platform.machine()}")
-    yield from _beside_nvidia_smi(host)
+    yield from readings
     listing = snapshot.listing
     if not listing or listing.problem:
         yield Check(Mark.WARN, "Containers", "staygpu cannot list them. `staygpu doctor` says why.")
@@ -44,21 +46,21 @@ def check_card(backends: Backends) -> Iterator[Check]:
         yield Check(Mark.OK, "Runtime", f"{runtime.name} {'.'.join(map(str, runtime.version))}, {cgroups}")
     for number, seen in enumerate(snapshot.assessments, 1):
         yield from _container(f"Container {number}", seen)
-    yield from _loss_and_guard(listing, backends.guard)
+    yield from _loss_and_guard(snapshot, backends.guard)
 
 
-def _beside_nvidia_smi(host: HostReading) -> Iterator[Check]:
+def _beside_nvidia_smi(host: HostReading, nvml: Nvml) -> Iterator[Check]:
     if not host.gpus:
         yield Check(Mark.FAIL, "NVML", f"NVIDIA's management library gives no readings: {host.problem}.")
         return
-    rows = _nvidia_smi("--query-gpu=" + ",".join(["uuid", *(field[0] for field in _FIELDS)]))
+    rows = _nvidia_smi(nvml, "--query-gpu=" + ",".join(["uuid", *(field[0] for field in _FIELDS)]))
     if rows is None:
         yield Check(Mark.FAIL, "nvidia-smi", "It does not run here, so the readings cannot be compared.")
         return
     for gpu in host.gpus:
         yield Check(Mark.OK, f"GPU {gpu.index}", f"{plain(gpu.name)}, driver {plain(gpu.driver)}")
         yield from _readings(gpu, next((row[1:] for row in rows if row[:1] == [gpu.uuid]), []))
-    listed = sum(_number(row[0]) or 0 for row in _nvidia_smi("--query-compute-apps=used_memory") or () if row)
+    listed = sum(_number(row[0]) or 0 for row in _nvidia_smi(nvml, "--query-compute-apps=used_memory") or () if row)
     named = sum(host.holders.values()) / MIB
     told = f"staygpu knows who holds {named:.0f} MiB; nvidia-smi lists {listed:.0f} MiB for CUDA programs"
     yield Check(Mark.OK if named >= listed - 256 else Mark.FAIL, "Holders", told)
@@ -73,12 +75,9 @@ def _readings(gpu: Gpu, row: list[str]) -> Iterator[Check]:
         yield Check(Mark.OK if agree else Mark.FAIL, field, "staygpu reads {}, nvidia-smi {}".format(*shown))
 
 
-def _nvidia_smi(query: str) -> list[list[str]] | None:
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30, check=True)
-        return list(csv.reader(done.stdout.splitlines(), skipinitialspace=True))
-    return None
+def _nvidia_smi(nvml: Nvml, query: str) -> list[list[str]] | None:
+    output = nvml.nvidia_smi(query, "--format=csv,noheader,nounits")
+    return None if output is None else list(csv.reader(output.splitlines(), skipinitialspace=True))
 
 
 def _number(text: str) -> float | None:
@@ -99,21 +98,24 @@ def _container(label: str, seen: Assessment) -> Iterator[Check]:
         yield Check(Mark.OK if agree else Mark.FAIL, "A model", told)
 
 
-def _loss_and_guard(listing: Listing, guard: Guard | None) -> Iterator[Check]:
+def _loss_and_guard(snapshot: Snapshot, guard: Guard | None) -> Iterator[Check]:
     from staygpu_exporter.runtimes.docker.api import DockerApi
     from staygpu_watchdog.remedies.guard.self_check import check_the_guard
 
+    listing, host = snapshot.listing or Listing(), snapshot.host or HostReading()
     own = listing.own
     if not (own and guard and own.platform.name == "docker"):
         yield Check(Mark.WARN, "Loss and guard", "Not tried. That needs staygpu in Docker, with the guard on.")
         return
-    exposed = (each for each in (*listing.watched, own) if each.running and is_exposed(each, None))
+    probed = [*((seen.container, seen.probe) for seen in snapshot.assessments), (own, None)]
+    exposed = [each for each, probe in probed if each.running and is_exposed(each, probe)]
     # After a reload of systemd, the start of any container takes the GPU from those that are not guarded.
-    if listing.opted_out or listing.left_out or not all(guarding_of(each, guard).holds for each in exposed):
+    if listing.opted_out or listing.left_out or not all(guarding_of(each, host, guard).holds for each in exposed):
         yield Check(Mark.WARN, "Loss and guard", "Not tried, as that could harm a GPU container that is not guarded.")
         return
     try:
-        for passed, told in check_the_guard(DockerApi(), own, guard):
+        like = next((each for each in (*exposed, *listing.watched) if each.grant.gives_a_gpu), None)
+        for passed, told in check_the_guard(DockerApi(), own, like, guard):
             yield Check({True: Mark.OK, False: Mark.FAIL, None: Mark.WARN}[passed], "Loss and guard", told)
     except SourceError:
         yield Check(Mark.FAIL, "Loss and guard", "Docker or systemd refused a step. `staygpu doctor` may say why.")

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from staygpu import state_dir
 from staygpu.backends import Backends
-from staygpu.notify.urls import refuse_invalid
+from staygpu.notify.urls import Destinations, checked
 from staygpu.status import wording
 from staygpu.status.look import look_once
-from staygpu.terminal import CannotError
 from staygpu_exporter.explain.exposure import ASK_DOCTOR
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import SourceError
@@ -21,6 +20,7 @@ from staygpu_exporter.model.vocabulary import Placement
 from staygpu_exporter.storage import DamagedError, NewerFormatError
 from staygpu_exporter.text import listed, plain
 from staygpu_watchdog.guarding import Guarding
+from staygpu_watchdog.policy.permission import needs_the_label
 from staygpu_watchdog.policy.restart import why_not_restartable
 from staygpu_watchdog.remedies.guard.guards import Guard, why_no_guard
 from staygpu_watchdog.store.journal import journal_in
@@ -50,7 +50,8 @@ def check_all(backends: Backends, runtime_name: str, directory: Path) -> Iterato
         snapshot = look_once(backends)
     listing = snapshot.listing or Listing(problem="it does not answer")
     host = snapshot.host or HostReading(problem="it does not answer", hung=True)
-    yield "staygpu", [*_runtime(listing, runtime_name), _nvml(host), _state(directory), _notifications(backends)]
+    notifications = _notifications(checked(backends.destinations))
+    yield "staygpu", [*_runtime(listing, runtime_name), _nvml(host), _state(directory), *notifications]
     for seen in snapshot.assessments:
         yield f"Container {seen.container.name}", list(_container(seen, host, backends.guard))
 
@@ -90,15 +91,12 @@ def _state(directory: Path) -> Check:
     return Check(Mark.OK, "State directory", f"{plain(directory)} can be written.")
 
 
-def _notifications(backends: Backends) -> Check:
-    try:
-        refuse_invalid(backends.destinations)
-    except CannotError as error:
-        return Check(Mark.FAIL, "Notifications", error.message)
-    if not backends.destinations:
-        return Check(Mark.OK, "Notifications", "They are off. Set STAYGPU_NOTIFY to hear of incidents.")
-    names = listed([destination.name for destination in backends.destinations], 10)
-    return Check(Mark.OK, "Notifications", f"They go to {names}. `staygpu notify-test` sends one.")
+def _notifications(destinations: Destinations) -> Iterator[Check]:
+    yield from (Check(Mark.WARN, "Notifications", problem) for problem in destinations.problems)
+    if names := listed([destination.name for destination in destinations.usable], 10):
+        yield Check(Mark.OK, "Notifications", f"They go to {names}. `staygpu notify-test` sends one.")
+    elif not destinations.problems:
+        yield Check(Mark.OK, "Notifications", "They are off. Set STAYGPU_NOTIFY to hear of incidents.")
 
 
 def _container(seen: Assessment, host: HostReading, guard: Guard | None) -> Iterator[Check]:
@@ -120,8 +118,8 @@ def _container(seen: Assessment, host: HostReading, guard: Guard | None) -> Iter
             yield Check(Mark.WARN if model.wish_unknown else Mark.FAIL, "Model", f"{model.name} runs on the CPU.")
         elif model.placement is Placement.PARTIAL and model.name in explained:
             yield Check(Mark.FAIL, "Model", f"{model.name} runs partly on the CPU.")
-    yield from _restart(container)
-    yield from _exposure(seen, guard)
+    yield from _restart(seen)
+    yield from _exposure(seen, host, guard)
 
 
 def _processes(container: Container, host: HostReading) -> Check:
@@ -158,14 +156,14 @@ def _probe(probe: Probe) -> Check:
     return Check(Mark.WARN, "Probe", told)
 
 
-def _restart(container: Container) -> Iterator[Check]:
-    if container.restarts_only_by_label and container.mode != "restart":
+def _restart(seen: Assessment) -> Iterator[Check]:
+    if needs_the_label(seen):
         yield Check(Mark.OK, "Restart", "staygpu never restarts it, unless you give it the label staygpu.mode=restart.")
-    elif why := why_not_restartable(container):
+    elif why := why_not_restartable(seen.container):
         yield Check(Mark.WARN, "Restart", why)
 
 
-def _exposure(seen: Assessment, guard: Guard | None) -> Iterator[Check]:
+def _exposure(seen: Assessment, host: HostReading, guard: Guard | None) -> Iterator[Check]:
     container, exposure = seen.container, seen.exposure
     if not exposure.verdict:
         how = "--device nvidia.com/gpu=all" if container.platform.name == "podman" else "--gpus all"
@@ -174,7 +172,7 @@ def _exposure(seen: Assessment, guard: Guard | None) -> Iterator[Check]:
     elif not exposure.is_exposed:
         yield Check(Mark.OK, "Exposure", exposure.verdict)
     else:
-        guarding, verdict = guarding_of(container, guard), exposure.verdict
+        guarding, verdict = guarding_of(container, host, guard), exposure.verdict
         mark = Mark.OK if guarding.holds else Mark.WARN
         yield Check(mark, "Guard", guarding.sentence)
         optional = f"It is guarded, so the fix below is optional. Otherwise it is {verdict[0].lower()}{verdict[1:]}"
@@ -183,12 +181,12 @@ def _exposure(seen: Assessment, guard: Guard | None) -> Iterator[Check]:
         yield Check(mark, "Exposure", "\n".join(filter(None, parts)))
 
 
-def guarding_of(container: Container, guard: Guard | None) -> Guarding:
+def guarding_of(container: Container, host: HostReading, guard: Guard | None) -> Guarding:
     problem = why_no_guard(container, enabled=guard is not None)
     if problem or not guard:
         return Guarding(problem=problem)
     try:
-        holds = guard(container, apply=False)
+        holds = guard(container, host.gpus, apply=False)
     except SourceError as error:
         return Guarding(problem=str(error))
     return Guarding(holds=holds, problem="`staygpu run` guards it, unless that is paused or in observe mode")

@@ -21,7 +21,6 @@ _MOST_ATTEMPTS = 10
 
 
 def status_document(snapshot: Snapshot, report: Report, *, simulated: bool) -> Document:
-    sources = {"nvml": snapshot.host, "runtime": snapshot.listing}
     paused = report.pause.holds(snapshot.at)
     return {
         "schema_version": 1,
@@ -32,7 +31,7 @@ def status_document(snapshot: Snapshot, report: Report, *, simulated: bool) -> D
         "mode": report.mode,
         "paused": paused,
         "paused_until": snapshot.wall(report.pause.until) if paused and report.pause.until != math.inf else None,
-        "sources": {name: _source(answer.problem) for name, answer in sources.items() if answer},
+        "sources": {name: _source(problem) for name, problem in snapshot.sources.items()},
         "warnings": _warnings(snapshot, report),
         "left_out": list(snapshot.listing.left_out if snapshot.listing else ()),
         "containers": [_container(seen, snapshot, report) for seen in snapshot.assessments],
@@ -58,12 +57,12 @@ def _source(problem: str | None) -> Document:
 
 
 def _warnings(snapshot: Snapshot, report: Report) -> list[str]:
-    listing, host = snapshot.listing, snapshot.host
+    listing, host, nvml = snapshot.listing, snapshot.host, snapshot.sources.get("nvml")
     warnings = (
         listing and listing.problem and f"Cannot reach the container runtime: {listing.problem}.",
         listing and listing.missing and f"Waiting for a container: {listing.missing}.",
         *(listing.warnings if listing else ()),
-        host and host.problem and f"NVML, the library that reads NVIDIA's cards, gives no readings: {host.problem}.",
+        nvml and f"NVML, the library that reads NVIDIA's cards, gives no readings: {nvml}.",
         host and host.broken_card and f"One card gives no readings: {host.broken_card}.",
         report.own and f"staygpu has lost the GPU itself. {report.own.why}",
         report.journal_problem and f"Nothing will be restarted: {report.journal_problem}.",

@@ -106,7 +106,7 @@ def harm(entry: Entry) -> str:
     told = (
         entry["models"] and f"Slow: {listed(entry['models'])}.",
         count and f"At least {count} {'request' if count == 1 else 'requests'} ran on the CPU.",
-        entry["may_have_cut_a_request"] and "The restart could not wait any longer, and may have cut a request.",
+        entry["may_have_cut_a_request"] and "A request may still have been open, which the restart cut.",
     )
     return " ".join(filter(None, told))
 

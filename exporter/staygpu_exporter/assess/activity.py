@@ -9,6 +9,7 @@ from staygpu_exporter.observe.observations import Observations
 _SAMPLE_LASTS, _GENERIC_SAMPLE_LASTS = 1.5, 6
 _PULL_LASTS = 3600  # if its end is never logged; a download that is still running shows in the samples
 _EVICTION_LASTS = 7  # Ollama holds a request that evicts a model for up to five seconds, until the VRAM is free
+_HOLDS_A_REQUEST_FOR = 12  # two such waits can follow one another, with another model's load between them
 _BUSY_CORES = 0.05
 _REQUEST_BYTES = 1000  # the smallest request puts 1.5 kB between the server and its runner
 DOWNLOAD_BYTES_A_SECOND = 100_000
@@ -66,6 +67,8 @@ def activity_of(observed: Observations, host: HostReading, now: float) -> Activi
             busy = "it is answering requests"
         if not busy and any(map(observed.may_be_loading, models or ())):
             busy = "it may be loading a model"
+        if not busy and sampled.has_clients and now - observed.changed_at < _HOLDS_A_REQUEST_FOR:
+            busy = "a client may be waiting for the VRAM of a model that was unloaded"
         if not busy and sampled.problem and holds_model:
             busy = f"it may be working ({sampled.problem})"
     return Activity(
@@ -75,6 +78,7 @@ def activity_of(observed: Observations, host: HostReading, now: float) -> Activi
         permanent=permanent,
         last_request_at=max([traffic.last_request_at, *unlogged]),
         measured_at=sampled.at if sampled else 0,
+        has_clients=bool(sampled and sampled.has_clients),
     )
 
 

@@ -41,6 +41,7 @@ def assess(view: View) -> Assessment:
         has_gpu=False if view.lost or access.failed else _has_gpu(view),
         activity=activity_of(observed, view.host, now),
         version=observed.log.server.version,
+        comes_back_serving=observed.container.names_its_server or observed.log.shows_the_server,
         sources=dict(_sources(observed, now)),
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from staygpu_exporter.assess.sharing import room_beside
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.interpret.log_faults import fault_of
 from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
@@ -38,11 +39,10 @@ def _is_stranded(model: Model, view: View) -> bool:
 
 def _with_room(model: Model, view: View) -> Fault | None:
     room, need = view.observed.room, model.need or 0
-    # Ollama makes room by its own estimates of the other models, and would evict one if those left too little.
     others = [other for other in view.models if other is not model and other.placement in ON_GPU]
-    if room.free is None or any(other.need is None for other in others):
+    if room.free is None or (free := room_beside(others, room)) is None:
         return None
-    offset = (model.vram or 0) - sum(max((other.need or 0) - (other.vram or 0), 0) for other in others)
+    offset = free + (model.vram or 0) - room.free
     if (since := room.free_since(room.needed_for(need) - offset)) is None:
         return None
     proof = f"the card has {size_text(room.free + offset)} of room, and the model needs {size_text(need)}"

@@ -20,7 +20,7 @@ _READ_WITHIN = 10  # by then every source has been asked about a change
 
 
 class Evidence(Value, kw_only=True):
-    served: Served
+    entry: Listed
     is_listed: bool
     runner: Runner | None
     load: Load | None  # None unless its lines say where it went
@@ -29,6 +29,10 @@ class Evidence(Value, kw_only=True):
     loaded_at: float
     is_loading: bool  # by the log
     is_unread: bool  # it is so new that more readings are to come
+
+    @property
+    def served(self) -> Served:
+        return self.entry.served
 
 
 def evidence_of_models(observed: Observations, now: float) -> Iterator[Evidence]:
@@ -79,7 +83,7 @@ def _evidence(entry: Listed, runner: Runner | None, observed: Observations, now:
         ready_at = min(at for at in (ended_at, entry.settled_at, loaded_at + patience) if at >= runner.started_at)
         vram = None if is_loading else _telling_vram(runner, served, ready_at, observed, now)
     return Evidence(
-        served=served,
+        entry=entry,
         is_listed=is_listed,
         runner=runner,
         load=load if load and load.placement not in (Placement.UNKNOWN, Placement.FAILED) else None,

@@ -1,16 +1,20 @@
 """Where each model really runs. Live readings decide that, and the log says why. `_where` is the rule."""
 
 from staygpu_exporter.assess.evidence import WHOLE_SHARE, Evidence, evidence_of_models
+from staygpu_exporter.assess.sharing import with_room
 from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.snapshot import Model
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.observe.observations import Observations
+from staygpu_exporter.observe.served import Listed
+
+_POLLED_WITHIN = 60
 
 
 def place_models(observed: Observations, now: float) -> tuple[Model, ...]:
-    return tuple(_place(evidence, observed, now) for evidence in evidence_of_models(observed, now))
+    return with_room([_place(each, observed, now) for each in evidence_of_models(observed, now)], observed.room)
 
 
 def _where(evidence: Evidence, *, wants_the_cpu: bool) -> Placement:
@@ -63,7 +67,10 @@ def _place(evidence: Evidence, observed: Observations, now: float) -> Model:
         # No timing line names its model.
         tokens_a_second=observed.traffic.tokens_a_second if len(observed.served.models) == 1 else None,
         reload_context=None if _is_automatic(context, served, observed) else context,
+        options=load.options if load else arguments.options,
         pinned=served.pinned,
+        keep_alive=_keep_alive(evidence.entry, observed, now),
+        used_after=evidence.entry.moved[0],
         permanent=served.permanent,
         embeds_only=served.embeds_only,
         is_listed=evidence.is_listed,
@@ -87,6 +94,18 @@ def _is_too_large(need: int | None, observed: Observations) -> bool:
     """If the model would not fit on the empty cards, no other program is to blame."""
     sizes = [size for size in (observed.log.server.run.cards_size, observed.room.capacity) if size]
     return bool(need and sizes and observed.room.needed_for(need) > min(sizes))
+
+
+def _keep_alive(entry: Listed, observed: Observations, now: float) -> float | None:
+    """The API gives only the expiry, which is the end of its last request plus its keep-alive."""
+    after, by = entry.moved
+    if entry.served.pinned or entry.expires_at is None or entry.expires_at <= by:
+        return None
+    logged = 0 if observed.log_problem(now) or observed.log.gap_at > after else observed.traffic.last_request_at
+    seconds = entry.expires_at - (logged if after < logged < by else by)
+    seconds, default = round(seconds / 60) * 60 if seconds > 90 else round(seconds), observed.container.keep_alive
+    # That request may have been another model's, or an earlier one, so a figure that is too small proves less.
+    return seconds if seconds > default + _POLLED_WITHIN or (after and seconds < default - _POLLED_WITHIN) else None
 
 
 def _is_automatic(context: int | None, served: Served, observed: Observations) -> bool:

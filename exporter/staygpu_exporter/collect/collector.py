@@ -1,5 +1,6 @@
 """Keeps asking the sources, through background jobs, and delivers each reading or failure on the loop's thread."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -28,12 +29,13 @@ class Collector:
         self._followers: dict[RunId, tuple[Follower, Routine[None]]] = {}
         self._runs: dict[RunId, RunSources] = {}
         self._watched: tuple[Container, ...] = ()
-        self._close_watch = self._hears_changes = False
+        self._close_watch = self._hears_changes = self._has_listed = False
 
     def tick(self) -> float:
         """Starts the routine jobs that are due. Returns the seconds until the next one is."""
         logs = (routine for _, routine in self._followers.values())
-        return min(self._listing.tick(), self._reading.tick(), self._hearing.tick(), *map(Routine.tick, logs))
+        host = self._reading.tick() if self._has_listed else math.inf  # the containers show how to reach the cards
+        return min(self._listing.tick(), host, self._hearing.tick(), *map(Routine.tick, logs))
 
     def watch_closely(self, closely: bool) -> None:
         if closely and not self._close_watch:
@@ -94,6 +96,7 @@ class Collector:
         return replace(self._runtime.containers(), at=at)
 
     def _listing_done(self, listing: Listing | SourceError) -> float:
+        self._has_listed = True
         if isinstance(listing, SourceError):
             self._deliver(Listing(at=self._clock.now(), problem=str(listing)))
             return 2

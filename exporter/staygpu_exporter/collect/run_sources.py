@@ -8,6 +8,7 @@ from typing import Any
 from staygpu_exporter.assess.activity import DOWNLOAD_BYTES_A_SECOND, is_receiving, why_busy
 from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.clock import Clock
+from staygpu_exporter.collect.connections import LIST_CONNECTIONS, read_connections
 from staygpu_exporter.gpus import Driver
 from staygpu_exporter.gpus.nvidia.probe import probe_script, read_probe
 from staygpu_exporter.model.container import Connect, Container, RunId
@@ -38,13 +39,14 @@ class Sources(Value, kw_only=True):
 def failed(job: Job, run: RunId, at: float, problem: str) -> Reading:
     """What a job gives in place of its reading."""
     if job is Job.PROBE:
-        return ProbeReading(run, Probe(Access.CANNOT_TELL, problem, at))
+        return ProbeReading(run, Probe(Access.CANNOT_TELL, problem, at, is_unanswered=True))
     return ApiReading(run, at, None, problem) if job is Job.POLL else ActivityReading(run, at, at, None, problem)
 
 
 class RunSources:
     def __init__(self, sources: Sources, clock: Clock) -> None:
         self._sources, self._runtime, self._clock = sources, sources.runtime, clock
+        self._clients: frozenset[str] = frozenset()
         self._call: Call | None = None
         self._notes: dict[str, Any] = {}
         self._probe_retry, self._probe_problem = Backoff(first=10, longest=900), ""
@@ -91,11 +93,22 @@ class RunSources:
             may_be_receiving = is_receiving(before, after, seconds) or not after.loopback_bytes
             if not busy and container.engine.api and not container.own_network and may_be_receiving:
                 busy = "it is receiving data" if self._is_reading(container) else None
+            busy = busy or (self._why_waiting(container) if container.engine.api else None)
         except SourceError as error:
             problem = str(error)
             self._clock.sleep(_SAMPLE_SECONDS)
         models = None if busy or not container.engine.api else self.poll(container)
-        return ActivityReading(container.run, since, self._clock.now(), busy, problem, models)
+        return ActivityReading(container.run, since, self._clock.now(), busy, problem, models, bool(self._clients))
+
+    def _why_waiting(self, container: Container) -> str | None:
+        """A request that another host answers moves no counter. Only its two connections show it."""
+        with suppress(ForbiddenError):
+            now = read_connections(self._runtime.execute(container, LIST_CONNECTIONS))
+            before, self._clients = self._clients, now.clients
+            if now.clients and now.has_upstream and container.engine.api and container.engine.api.forwards:
+                return "it may be passing a request on to a remote model"
+            return "a client has just connected" if now.clients - before else None
+        return None
 
     def _usage(self, container: Container) -> Usage:
         return self._sources.driver.usage(container) or self._runtime.usage(container)

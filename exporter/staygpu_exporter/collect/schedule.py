@@ -55,7 +55,8 @@ class Schedule:
         if observed.log.suspected_at > self.probed_at:
             return True
         if interval := observed.settings.probe_interval:
-            interval *= _GUARDED_SLOWDOWN if observed.watchdog.guarded else 1
+            is_open = observed.access.probe and not (observed.access.failed or observed.access.probe.is_unanswered)
+            interval *= _GUARDED_SLOWDOWN if observed.watchdog.guarded and is_open else 1
             return self.probed_at < max(self.upset_at, observed.changed_at) or waited >= interval
         return bool(observed.access.denied or observed.logged_loss) and waited >= _UNSETTLED_GAP
 

@@ -13,6 +13,7 @@ from staygpu_exporter.model.engine import Engine, Environment
 from staygpu_exporter.model.rules import Rule
 
 ENGINES: tuple[Engine, ...] = (ollama.ENGINE, llama_server.ENGINE, model_runner.ENGINE, GENERIC)
+_WAITS = re.compile(r"(?:(?:\S*/)?(?:ba)?sh -c )?(?:\S*/)?(?:sleep|tail|cat)(?: [^;&|\n]*)?")
 
 
 @cache
@@ -37,7 +38,17 @@ def engine_of(image: str = "", command: str = "") -> Engine:
 def is_a_server(image: str, command: str) -> bool:
     """Whether it runs a known engine's own image, and not as a one-off client."""
     engine = engine_of(image)
-    return engine.is_known and engine.serves(command)
+    return engine.is_known and engine.serves(command) and not only_waits(command)
+
+
+def only_waits(command: str) -> bool:
+    """As in a container that is kept running for exec."""
+    return bool(_WAITS.fullmatch(command.strip()))
+
+
+def names_a_server(command: str) -> bool:
+    """An empty command stands for the image's own."""
+    return not command or engine_of(command=command).is_known
 
 
 def is_set_to_the_cpu(engine: Engine, command: str, environment: Environment) -> bool:

@@ -32,7 +32,7 @@ _PARTICULAR = {
     ),
     Advice.LOST_OR_NEVER_GIVEN: (
         "Before that, `staygpu doctor` can tell whether the GPU was lost. If it never worked here, check that NVIDIA's "
-        "Container Toolkit is installed, and that the container was created with `--gpus all`."
+        "Container Toolkit is installed, and that the container was created with $gpu_request."
     ),
     Advice.CPU_BUILD: (
         "This build has no GPU support. Use one that was made for your card: CUDA, ROCm, Vulkan or Metal. If it is "
@@ -52,6 +52,16 @@ _DEVICE_MUST_EXIST = "Check first with `ls` that the host has each such device, 
 _VULKAN = "Use the Vulkan backend (OLLAMA_VULKAN=1 from Ollama 0.12.11, or a Vulkan build of llama.cpp)"
 _OVERRIDE_GFX = (
     " Or set HSA_OVERRIDE_GFX_VERSION to a close target that ROCm supports: 10.3.0 for gfx103x, 11.0.0 for gfx110x."
+)
+_GPU_REQUESTS = {
+    "docker": "`--gpus all`",
+    "podman": "`--device nvidia.com/gpu=all`",
+    "kubernetes": "a limit of `nvidia.com/gpu`",
+}
+_STALE_CDI = (
+    "The driver answers, so the CDI file may be older than the driver's last load. On the host, write it anew with "
+    "`sudo nvidia-ctk cdi generate --output=FILE`, where FILE is each nvidia.yaml in /etc/cdi and /var/run/cdi. Then "
+    "start the container again. If that does not help: "
 )
 _ANY_INSTALLATION = {
     Cause.GPU_ACCESS_LOST: (
@@ -100,9 +110,11 @@ def _restart_step(installation: Installation, container: str) -> str:
         return "Quit the server and start it again"
     if installation.install == "service":
         return "Restart the service (`sudo systemctl restart ollama`)"
-    if installation.vendor in ("amd", "intel"):
-        return f"Restart the container (`docker restart {container}`)"
-    return f"If `nvidia-smi` works on the host, restart the container (`docker restart {container}`)"
+    step = f"the container (`{installation.runtime} restart {container}`)"
+    if installation.runtime == "kubernetes":
+        step = "its workload (`kubectl rollout restart`; the new pod starts with empty emptyDir volumes)"
+    is_nvidia = installation.vendor not in ("amd", "intel")
+    return f"If `nvidia-smi` works on the host, restart {step}" if is_nvidia else f"Restart {step}"
 
 
 def _words(installation: Installation) -> dict[str, str]:
@@ -117,6 +129,7 @@ def _words(installation: Installation) -> dict[str, str]:
     logs = {"windows": "the Event Viewer", "mac": "the Console app"}
     return {
         "driver": "macOS" if installation.install == "mac" else "the GPU's driver",
+        "gpu_request": _GPU_REQUESTS[installation.runtime],
         "monitor": "`nvidia-smi` on the host" if is_nvidia else monitor,
         "persistence": " `sudo nvidia-smi -pm 1` keeps NVIDIA's driver ready." * has_persistence,
         "recreate": recreate.get(installation.install, restart),
@@ -143,7 +156,7 @@ def _for_the_card(cause: Cause, installation: Installation) -> str:
         case Cause.DRIVER_FAULT:
             return _driver_fault(installation)
         case Cause.DRIVER_MISMATCH if installation.vendor in ("nvidia", None):
-            no_driver = " A container created without `--gpus all` has no driver at all, and can give the same error."
+            no_driver = " A container created without $gpu_request has no driver at all, and can give the same error."
             return (
                 "If the driver was upgraded since the last boot, reboot the host$not_first. Otherwise install a newer "
                 "driver, or use a build for an older CUDA." + no_driver * (installation.install in ("container", None))
@@ -178,7 +191,7 @@ def _no_gpu(installation: Installation) -> str:
     nvidia = "Check that `nvidia-smi` works on the host"
     nvidia += (
         ", that NVIDIA's Container Toolkit is installed, that the image is a CUDA build, and that the container was "
-        "created with `--gpus all`. If the GPU did work earlier, `staygpu doctor` can tell whether it was lost."
+        "created with $gpu_request. If the GPU did work earlier, `staygpu doctor` can tell whether it was lost."
         if is_contained
         else ", and install NVIDIA's driver if it does not."
     )
@@ -196,7 +209,7 @@ def _driver_fault(installation: Installation) -> str:
         return "Run `wsl --shutdown` in Windows. If it returns, update the GPU's driver in Windows, and reboot."
     if installation.vendor not in ("nvidia", None) or installation.install in ("windows", "mac"):
         return "Reboot. If it returns, read $system_log, and update $driver."
-    return (
+    return _STALE_CDI * installation.cdi_may_be_stale + (
         "On the host, check `nvidia-smi` and `sudo dmesg | grep -i nvrm`. After a suspend, stop whatever uses the GPU "
         "and run `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`. Otherwise reboot. A restart alone will not help."
     )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from staygpu_exporter.assess.exposure import uses_cdi
 from staygpu_exporter.explain.advice import tailor
 from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.fault import Advice, Cause, Fault
@@ -19,6 +20,11 @@ def explained(seen: Assessment, observed: Observations, holders: Mapping[tuple[s
         held += {holder: size * (card in cards)}
     others = [f"{holder} holds {size_text(size)}" for holder, size in held.most_common() if holder != name][:3]
 
+    platform, has_cdi = seen.container.platform, bool(observed.room.cards) and uses_cdi(seen.container, seen.probe)
+    installation = observed.log.server.installation
+    installation = replace(installation, runtime=platform.name, wsl=installation.wsl or platform.wsl)
+    installation = replace(installation, cdi_may_be_stale=has_cdi)
+
     def told(fault: Fault) -> Fault:
         if fault.cause is Cause.GPU_ACCESS_LOST:
             fault = replace(fault, advice=exposure.permanent_fix or "")
@@ -26,6 +32,6 @@ def explained(seen: Assessment, observed: Observations, holders: Mapping[tuple[s
         if fault.cause is Cause.VRAM_EXHAUSTED and others and not has_room:
             fault = replace(fault, held_now=f"Now {', '.join(others)}.")
         fault = replace(fault, evidence=fault.evidence or fault.proof or "")
-        return tailor(fault, observed.log.server.installation, name)
+        return tailor(fault, installation, name)
 
     return replace(seen, faults=tuple(map(told, seen.faults)), exposure=exposure, holders=tuple(held.most_common()))

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from staygpu_exporter.model import facts
-from staygpu_exporter.model.facts import LogEntry, RunnerArguments
+from staygpu_exporter.model.facts import LogEntry, RunnerArguments, RunnerOptions
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
@@ -27,6 +27,7 @@ class Load(Value, kw_only=True):
     layers_requested: bool = False  # its owner chose to put only some of them there
     reason_is_missing: bool = False  # it is on the CPU, wholly or partly, and the lines that would say why are missing
     only_wished: bool = False  # no line says where it went, only where it was meant to go
+    options: RunnerOptions = RunnerOptions()
 
     @property
     def fell_back(self) -> bool:
@@ -50,6 +51,7 @@ class Plan(Struct, kw_only=True):
     free: tuple[int, ...] = ()
     host_free: int | None = None
     entry: LogEntry | None = None
+    options: RunnerOptions | None = None
 
     @property
     def required(self) -> int | None:
@@ -59,7 +61,7 @@ class Plan(Struct, kw_only=True):
         if planned.requested_layers is not None:
             self.requested_layers = planned.requested_layers
         self.layers, self.context = planned.layers or self.layers, planned.context or self.context
-        self.overhead = planned.overhead or self.overhead
+        self.overhead, self.options = planned.overhead or self.overhead, planned.options or self.options
         self.estimate = planned if planned.required else self.estimate
         self.free = planned.free if planned.required else (*self.free, *planned.free)[-MOST_DEVICES:]
         if planned.gpu_layers is not None:
@@ -157,6 +159,11 @@ class Loading(Struct, kw_only=True):
         asked = self.plan.requested_layers
         asked = self.arguments.gpu_layers if asked is None and self.arguments else asked
         return asked is not None and self.layers is not None and 0 < asked < self.layers[1]
+
+    @property
+    def options(self) -> RunnerOptions:
+        options, asked = self.plan.options or (self.arguments or RunnerArguments()).options, self.plan.requested_layers
+        return replace(options, named=options.named | {"num_gpu": asked}) if asked and asked > 0 else options
 
     @property
     def context(self) -> int | None:

@@ -286,6 +286,7 @@ class ServerLog:
             cause=found.cause if found else None,
             free=loading.free,
             need=need.total if need else None,
+            options=loading.options,
         )
         _remember(run.loads, load.model, load)
         self._events.append(load)
@@ -295,11 +296,12 @@ class ServerLog:
             run.had_gpu, run.gpuless, run.refresh_failed = True, None, False
             run.had_cuda |= load.only_wished or any(device.startswith("CUDA") for device in loading.weights)
             run.faults.pop(None, None)
+        if load.model or not found:
+            run.faults.pop(load.model, None)  # it was its last runner's
         if found:
             self._tell(found, load.model)
             run.fell_back |= load.fell_back
         else:
-            run.faults.pop(load.model, None)
             # A low verbosity hides placement lines but not errors. No error, then, means that CUDA found a device.
             run.had_cuda |= placement is Placement.UNKNOWN and bool(loading.arguments) and not self.engine.is_runner
 

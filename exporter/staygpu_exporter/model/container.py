@@ -1,5 +1,6 @@
 """A watched container, in one run."""
 
+import math
 from collections.abc import Callable
 
 from staygpu_exporter.model.engine import Call, Engine
@@ -37,6 +38,8 @@ class Container(Value, kw_only=True):
     own_network: bool = True  # otherwise its traffic counters are shared with others
     api_urls: tuple[str, ...] = ()
     api_port: int | None = None  # on its own loopback, for when none of those addresses answers
+    keep_alive: float = math.inf  # its server's default
+    names_its_server: bool = True  # its command does. Otherwise a script may start one, or a person by exec.
     mode: str | None = None  # from its label
     unrestartable: str | None = None  # the reason
     stops_within: float = 25.0  # seconds from asking for a restart to the end of the run
@@ -46,10 +49,6 @@ class Container(Value, kw_only=True):
     only_by_watch_all: bool = False
     doubtful_label: str | None = None  # a value of staygpu.watch that is neither yes nor no
     dependents: tuple[Dependent, ...] = ()  # each after the one that it depends on
-
-    @property
-    def restarts_only_by_label(self) -> bool:
-        return self.only_by_watch_all or self.engine.api is None
 
 
 Connect = Callable[[Container], Call]

@@ -1,11 +1,12 @@
 """A server's program: its log dialect, its API and its runners."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from staygpu_exporter.model.facts import RunnerArguments
+from staygpu_exporter.model.facts import RunnerArguments, RunnerOptions
 from staygpu_exporter.model.rules import Rule
-from staygpu_exporter.model.value import Value
+from staygpu_exporter.model.value import Count, Seconds, Value
 
 Environment = Mapping[str, str]
 Request = tuple[str, Mapping[str, Any]]  # a path, and the body to post
@@ -40,6 +41,14 @@ class Reload(Value):
     name: str
     context: int | None = None
     pinned: bool = False
+    keep_alive: Seconds | None = None  # unless that is the server's default. This and the rest came with format 3.
+    options: RunnerOptions = RunnerOptions()
+    guess: Count = 0  # which of the options that are only shown to name too, as one bit for each
+
+    @property
+    def is_kept(self) -> bool:
+        """Its owner has said how long it is to stay."""
+        return self.pinned or self.keep_alive is not None
 
 
 class Api(Value, kw_only=True):
@@ -49,6 +58,8 @@ class Api(Value, kw_only=True):
     load_requests: Callable[[Reload], Sequence[Request]] = lambda _: ()  # tried in turn until one works
     unload_request: Callable[[str], Request] | None = None  # for a model's name
     unload_waits: bool = False  # the server lets running requests finish first
+    keep_alive: Callable[[Environment], float] = lambda _: math.inf  # the default, in seconds
+    forwards: bool = False  # it passes some requests on to other hosts
 
 
 class Engine(Value, kw_only=True, eq=False):

@@ -11,6 +11,13 @@ if TYPE_CHECKING:
     from staygpu_exporter.model.engine import Engine
 
 
+class RunnerOptions(Value):
+    """The options of a request that a runner was started with. One that names others makes the server load it anew."""
+
+    named: dict[str, int | bool] = {}  # by the request
+    shown: dict[str, int | bool] = {}  # by the request or by the server, the likelier first
+
+
 class RunnerArguments(Value):
     model: str | None = None
     context: int | None = None  # for one request
@@ -18,6 +25,7 @@ class RunnerArguments(Value):
     gpu_layers: int | None = None
     keeps_tensors_in_ram: bool = False  # by request, as for a mixture of experts
     cpu_build: bool = False  # older releases of Ollama have a runner for each backend
+    options: RunnerOptions = RunnerOptions()
 
 
 class Fact(Value):
@@ -171,6 +179,7 @@ class Planned(LoadFact, kw_only=True):
     graph: int | None = None
     overhead: int | None = None  # that the owner has asked to leave free
     weights: int | None = None
+    options: RunnerOptions | None = None
 
 
 class HostMemory(LoadFact):

@@ -19,6 +19,8 @@ class Platform(Value, kw_only=True):
     cgroup_driver: str = ""
     cgroup_version: str = ""
     has_cdi_gpus: bool = False  # the daemon has found NVIDIA's CDI file
+    unit: str = "docker.service"  # that starts the containers at boot
+    wsl: bool = False
 
 
 class Mount(Value):
@@ -33,12 +35,14 @@ class Grant(Value, kw_only=True):
 
     by_hook: bool = False  # it asks with --gpus or NVIDIA's runtime, which a newer Docker may serve through CDI
     by_cdi: bool = False
+    driver: str | None = None  # that its device request names, which may be ""; None without such a request
+    runtime: str = ""  # NVIDIA's, if it runs under that
     privileged: bool = False
     cards: tuple[str, ...] | None = None  # the indices or UUIDs that it asks for; None for all
     named: frozenset[str] = frozenset()  # the host's paths that it has as --device
     cgroup_rules: tuple[str, ...] = ()  # its --device-cgroup-rule
     user_mounts: frozenset[str] = frozenset()  # the sources and targets under /dev of its own volumes
-    can_mount: bool = False  # it has CAP_SYS_ADMIN
+    can_mount: bool = False  # it has CAP_SYS_ADMIN, or is unconfined and so can get that in a user namespace
     mounts: tuple[Mount, ...] | None = None  # read from the host's /proc; None without `pid: host`
 
     @property

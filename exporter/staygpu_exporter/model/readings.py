@@ -26,6 +26,7 @@ class Probe(Value):
     at: float = 0.0  # when it began
     mounted: frozenset[str] | None = None  # the NVIDIA nodes that are bind mounts, where it could tell
     has_no_nodes: bool = False  # the shell ran and found no /dev/nvidiactl, as on WSL2
+    is_unanswered: bool = False  # the shell gave no answer, which the next try may get
 
     @property
     def opens(self) -> bool | None:
@@ -41,6 +42,13 @@ class Usage(Value):
     sent_bytes: int = 0
 
 
+class Connections(Value):
+    """Those of a server that lead out of its container."""
+
+    clients: frozenset[str] = frozenset()  # their addresses
+    has_upstream: bool = False  # it is itself a client of another host
+
+
 class Gpu(Value, kw_only=True):
     """A reading that the card does not give is None."""
 
@@ -54,6 +62,11 @@ class Gpu(Value, kw_only=True):
     utilization: float | None = None
     temperature: int | None = None
     power: float | None = None
+    minor: int | None = None  # the number of its node in /dev
+
+    def is_named(self, name: str) -> bool:
+        """As in a container's request: by its index, or by the start of its UUID."""
+        return name == str(self.index) or (name[:4].upper() == "GPU-" and self.uuid.lower().startswith(name.lower()))
 
 
 class Runner(Value):
@@ -157,3 +170,4 @@ class ActivityReading(RunReading):
     busy: str | None
     problem: str | None = None
     models: ApiReading | None = None  # asked for only if the counters were quiet
+    has_clients: bool = False

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from staygpu_exporter.model.change import Change
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.counts import Counts
+from staygpu_exporter.model.facts import RunnerOptions
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.grant import Exposure
 from staygpu_exporter.model.readings import HostReading, Listing, Probe
@@ -29,7 +30,11 @@ class Model(Value, kw_only=True):
     wish_unknown: bool = False  # some of it is on the CPU, and nothing shows whether by request
     tokens_a_second: float | None = None
     reload_context: int | None = None
+    options: RunnerOptions = RunnerOptions()
     pinned: bool = False
+    keep_alive: float | None = None  # unless that is the server's default
+    used_after: float = 0.0  # a request to it has ended since then
+    lacks_room: bool = False  # loading it again now would push another model off the card, or may
     permanent: bool = False
     embeds_only: bool = False
     is_listed: bool = True  # by the API. Otherwise only its runner is known.
@@ -60,6 +65,7 @@ class Activity(Value, kw_only=True):
     permanent: bool = False  # it will never load a model again
     last_request_at: float = 0.0
     measured_at: float = 0.0
+    has_clients: bool = False  # one is connected, and may have a request that hangs
     is_stale: bool = False  # an earlier snapshot already had this measurement
 
 
@@ -94,6 +100,7 @@ class Assessment(Value, kw_only=True):
     has_gpu: bool | None = None
     activity: Activity = Activity()
     version: str | None = None
+    comes_back_serving: bool = True  # a restart starts its server again, which is not so if someone ran that by exec
     sources: Mapping[str, str | None] = {}  # each one's problem, once it has been tried
 
     @property
@@ -114,6 +121,14 @@ class Snapshot(Value, kw_only=True):
     assessments: tuple[Assessment, ...] = ()
     counts: Mapping[str, Counts] = {}  # of the containers whose backlog has been read
     changes: tuple[Change, ...] = ()  # since the last snapshot
+
+    @property
+    def sources(self) -> dict[str, str | None]:
+        """Each one's problem, once it has been tried. NVML is none where only other vendors' cards are in use."""
+        watched = [seen.container for seen in self.assessments]
+        needs_nvml = not watched or any(each.wants_gpu or not each.other_gpu for each in watched)
+        host = self.host if self.host and (needs_nvml or self.host.gpus) else None
+        return {name: answer.problem for name, answer in (("nvml", host), ("runtime", self.listing)) if answer}
 
     def wall(self, at: float | None) -> float | None:
         return round(at + self.skew, 3) if at else None

@@ -6,10 +6,12 @@ from collections import deque
 from staygpu_exporter.model.readings import Access, Probe
 
 _MOST_LOSSES = 16
+_YOUNG = 15
 
 
 class AccessHistory:
-    def __init__(self, now: float, *, was_denied: bool) -> None:
+    def __init__(self, now: float, started_at: float, *, was_denied: bool) -> None:
+        self._young_since = started_at if now - started_at < _YOUNG else 0  # its start stands for an opening
         self.probe: Probe | None = None
         self.failed: Probe | None = None  # the last that could tell, unless it opened the GPU
         self.opened_at = self.restored_at = 0.0  # the latter is the first opening after a denial
@@ -26,7 +28,7 @@ class AccessHistory:
         elif probe.access is not Access.CANNOT_TELL:
             self.failed = probe
         if probe.access is Access.DENIED and not is_lost:
-            self._losses.append((self.opened_at or probe.at, math.inf))
+            self._losses.append((self.opened_at or self._young_since or probe.at, math.inf))
         if probe.access is Access.DENIED:
             self.first_denied_at = self.first_denied_at or probe.at
 

@@ -42,6 +42,11 @@ class LogHistory:
         self.read_at = self.suspected_at = self.loss_at = self.fallback_at = self.changed_at = 0.0
         self.gap_at = 0.0  # when it found that rotation had taken lines unread
 
+    @property
+    def shows_the_server(self) -> bool:
+        """What is started by exec does not write to the container's log."""
+        return self.has_access_lines or self.server.run.start_is_logged or bool(self.server.run.loads)
+
     def add_status(self, status: LogStatus, now: float) -> None:
         self.backlog_read, self.problem = True, status.problem
         self.gap_at = now if status.missed_lines else self.gap_at

@@ -36,7 +36,7 @@ class Observations:
         self.container, self.settings = container, settings
         self.first_seen_at, self.started_at = now, min(container.started_at - skew, now)
         self.log, self.traffic = LogHistory(container), Traffic(has_access_lines=container.engine.logs_requests)
-        self.access, self.served = AccessHistory(now, was_denied=denied), ServedModels()
+        self.access, self.served = AccessHistory(now, self.started_at, was_denied=denied), ServedModels()
         self.runners, self.room = Runners(), Room()
         self.watchdog = WatchdogReading(container.run)
         self.sampled: ActivityReading | None = None

@@ -19,7 +19,7 @@ class Room:
     def add(self, container: Container, gpus: Sequence[Gpu], size_found: int, at: float) -> None:
         """`size_found` is that of the cards which the server says it has found. A variable can hide some from it."""
         asked = container.grant.cards
-        cards = [gpu for gpu in gpus if asked is None or {str(gpu.index), gpu.uuid} & set(asked)]
+        cards = [gpu for gpu in gpus if asked is None or any(map(gpu.is_named, asked))]
         some_are_hidden = size_found and sum(gpu.memory_total or 0 for gpu in cards) > size_found * _MARGIN + GIB
         is_untold = container.platform.name == "kubernetes" and len(gpus) > 1  # by the pod's description
         self.cards = () if not container.wants_gpu or is_untold or some_are_hidden else cards

@@ -17,6 +17,7 @@ class Listed(Value):
     since: float = 0.0  # 0 if it was there at the first poll
     expires_at: float | None = None  # in loop time
     settled_at: float = 0.0  # a poll that showed its load to be over: Ollama's expiry moves with the clock until then
+    moved: tuple[float, float] = (0, 0)  # the polls between which its expiry last moved; the first may be 0
 
 
 class ServedModels:
@@ -60,7 +61,8 @@ class ServedModels:
         settled_at = old.settled_at if old.settled_at > load_began else 0
         if not (settled_at or served.busy) and (expires_at is None or (stands_still and self.at > load_began)):
             settled_at = at
-        return Listed(served, old.since, old.expires_at if stands_still else expires_at, settled_at)
+        expires_at, moved = (old.expires_at, old.moved) if stands_still else (expires_at, (self.at, at))
+        return Listed(served, old.since, expires_at, settled_at, moved)
 
     def _may_have_left_unlisted(self, log: LogHistory) -> bool:
         """A model can come and go between two polls, or go just before the first."""

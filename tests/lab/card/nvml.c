@@ -21,6 +21,7 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) TEXT("570.133.07")
 int nvmlDeviceGetName(void *device, char *text, unsigned size) TEXT(access(LEDGER "/badname", F_OK) ? CARD_NAME : "Bad \xf8 GPU")
 int nvmlDeviceGetUUID(void *device, char *text, unsigned size) TEXT(CARD_UUID)
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 1; return SUCCESS; }
+int nvmlDeviceGetMinorNumber(void *device, unsigned *minor) { *minor = 0; return SUCCESS; }
 int nvmlDeviceGetIndex(void *device, unsigned *index) { *index = 0; return SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { NEEDS_CARD; *device = (void *)1; return index ? INVALID_ARGUMENT : SUCCESS; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, void **device) { return nvmlDeviceGetHandleByIndex_v2(!!strcmp(uuid, CARD_UUID), device); }

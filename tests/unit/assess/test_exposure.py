@@ -12,8 +12,8 @@ HOOKED = tuple(Mount(f"/{node}", f"/dev/{node}") for node in ("nvidiactl", "nvid
 OPENS = Probe(Access.OPEN)
 
 
-def exposure(mounts=HOOKED, probe=OPENS, cards=None, **platform):
-    grant = Grant(by_hook=True, mounts=mounts, cards=cards)
+def exposure(mounts=HOOKED, probe=OPENS, cards=None, driver="", **platform):
+    grant = Grant(by_hook=True, mounts=mounts, cards=cards, driver=driver)
     box = Container(
         name="box",
         run=RunId("", ""),
@@ -31,10 +31,32 @@ def test_without_a_working_cdi_the_fix_names_every_card(platform):
     assert "`--device /dev/nvidia0 --device /dev/nvidia3 --device /dev/nvidiactl`" in exposure(**platform).permanent_fix
 
 
-def test_with_cdi_the_fix_keeps_its_cards_and_a_file_that_stays_fresh():
+def test_with_cdi_the_fix_keeps_its_cards_and_writes_the_file_before_docker_starts():
     found = exposure(cards=("1",), version=(28, 2), has_cdi_gpus=True)
     assert "`--device nvidia.com/gpu=1`" in found.permanent_fix
-    assert ("nvidia-cdi-refresh" in found.permanent_fix, "cdi generate" in found.steps) == (True, False)
+    assert "ExecStartPre=-timeout 60 nvidia-ctk cdi generate" in found.steps
+
+
+def test_from_docker_29_2_gpus_stays_so_that_a_missing_cdi_file_stops_nothing():
+    found = exposure(version=(29, 2), has_cdi_gpus=True)
+    assert "Keep `--gpus`" in found.permanent_fix
+    assert "--device" not in found.permanent_fix + found.steps
+
+
+def test_a_request_for_the_hook_by_name_gets_its_nodes_named_and_the_snap_its_own_unit():
+    found = exposure(version=(29, 2), driver="nvidia.runtime-hook", unit="snap.docker.dockerd.service")
+    assert "--device /dev/nvidiactl" in found.permanent_fix
+    assert "/snap.docker.dockerd.service.d/" in found.steps
+
+
+@pytest.mark.parametrize("facts", [{"wsl": True}, {"probe": Probe(Access.CANNOT_TELL, has_no_nodes=True)}])
+def test_no_fix_names_a_node_that_the_host_lacks(facts):
+    assert exposure(mounts=(), version=(29, 2), **facts).permanent_fix is None
+
+
+@pytest.mark.parametrize("probe", [None, Probe(Access.CANNOT_TELL)])
+def test_cdi_is_known_without_a_shell(probe):
+    assert not exposure(mounts=(), probe=probe, version=(29, 2)).is_exposed
 
 
 def test_gpus_all_that_docker_serves_through_cdi_is_not_exposed():

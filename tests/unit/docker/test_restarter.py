@@ -218,6 +218,12 @@ def test_a_dependent_of_the_old_run_is_restarted(host):
     assert writes_for_a_dependent(host, started=-100) == ["POST /containers/webui/restart"]
 
 
+def test_a_dependent_that_was_paused_meanwhile_stays_paused(host):
+    host.docker.containers.append(container("webui", State={"StartedAt": stamp(STARTED - 100), "Paused": True}))
+    host.restarter.restart_dependent(Dependent("webui", may_restart=True), host.seen, STARTED - 10)
+    assert host.docker.writes == []
+
+
 def test_a_dependent_that_has_joined_the_new_run_is_left_alone(host):
     assert writes_for_a_dependent(host, started=1) == []
 

@@ -204,3 +204,12 @@ def test_a_container_that_cannot_be_inspected_does_not_hide_the_rest(error):
     selection = select(docker=docker, watch_all=True)
     assert names(selection.servers) == ["ollama"]
     assert names(selection.others) == ["jellyfin"]
+
+
+@pytest.mark.parametrize("command", ["sleep infinity", "/usr/bin/tail -f /dev/null", "sh -c sleep 1d"])
+def test_a_container_that_only_waits_is_no_server_whatever_its_image(command):
+    assert select(container(command=command)).servers == []
+
+
+def test_a_command_that_waits_and_then_serves_is_a_server():
+    assert names(select(container(command="sh -c sleep 5; ollama serve")).servers) == ["ollama"]

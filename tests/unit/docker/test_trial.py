@@ -295,3 +295,13 @@ def test_a_trial_of_the_search_passes_only_if_the_server_finds_a_card(docker, ou
     docker.output = output
     assert discovery(docker).passed is passed
     assert docker.call_to("/exec").body["Cmd"][-1] == ollama.ENGINE.discovery_script
+
+
+@either_trial
+def test_a_trial_whose_exec_times_out_shows_nothing(run):
+    def execute(*_):
+        raise SourceError("does not answer in time")
+
+    docker = FakeDocker()
+    docker.execute = execute
+    assert run(docker).passed is None

@@ -18,6 +18,7 @@ from staygpu_exporter.model.snapshot import Activity, Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import State
 from staygpu_watchdog.policy.decision import Limits, Preflight, Reason
 from staygpu_watchdog.remedies.guard.guards import Guards
+from staygpu_watchdog.remedies.keep_alive import KeepAlives
 from staygpu_watchdog.remedies.move_back import Moves
 from staygpu_watchdog.remedies.restart.preflight import Preflights
 from staygpu_watchdog.remedies.restart.restarter import NotSentError, Restarter
@@ -69,8 +70,9 @@ class Host(Restarter):
             limits=LIMITS,
             journal=journal,
             read_pause=lambda: self.pause,
-            guards=Guards(None, jobs),
+            guards=Guards(None, journal, jobs),
             moves=Moves(journal, None, jobs, 0),
+            keep_alives=KeepAlives(journal, None, jobs),
             preflights=Preflights(self, None, jobs, "container"),
             restarts=Restarts(journal, self, None, jobs),
         )
@@ -146,7 +148,7 @@ class Host(Restarter):
             decision = self.report.decisions[assessment.container.name]
             self.holds[decision.held] += 1
             if assessment.faults:
-                assert decision.held or decision.jobs or self.report.open_attempt(assessment.container.name)
+                assert decision.held or decision.jobs or self.report.journal.open_attempt(assessment.container.name)
 
     def upset(self):
         server = self.random.choice(list(self.servers.values()))

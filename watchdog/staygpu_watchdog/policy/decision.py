@@ -7,6 +7,7 @@ from staygpu_exporter.model.fault import Remedy
 from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.text import time_text
+from staygpu_watchdog.guarding import Guarding
 from staygpu_watchdog.store.journal_entry import JournalEntry
 from staygpu_watchdog.store.pause import Pause
 
@@ -68,7 +69,7 @@ class Situation(Value, kw_only=True):
     skew: float = 0.0
     restarts: JournalEntry = JournalEntry()
     moves: JournalEntry = JournalEntry()
-    guard_under_way: bool = False
+    guarding: Guarding = Guarding()
     pause: Pause = Pause()
     journal_problem: str | None = None
     preflight: Preflight | None = None

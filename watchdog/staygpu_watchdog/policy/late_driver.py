@@ -13,7 +13,7 @@ _NO_CURE = "A trial finds the card, but a restart did not. Check what its entryp
 
 def decide_trial(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
     container, trial = seen.container, situation.discovery
-    if veto := needs_the_label(container) or forbidden(container, situation, limits):
+    if veto := needs_the_label(seen) or forbidden(container, situation, limits):
         return Decision(f"No trial checks whether a restart would find the card. {veto.why}")
     if not container.engine.discovery_script:
         return Decision("No trial container can show whether a restart would find the card, so none is made.")

@@ -2,7 +2,7 @@
 
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.job import Job
-from staygpu_exporter.model.snapshot import Assessment
+from staygpu_exporter.model.snapshot import Assessment, Model
 from staygpu_exporter.text import duration_text, listed
 from staygpu_watchdog.attempt import Outcome
 from staygpu_watchdog.policy.budget import over_budget
@@ -18,11 +18,15 @@ def can_move(seen: Assessment, fault: Fault) -> bool:
     return bool(api and api.unload_request) and not any(m.permanent for m in seen.models if m.name in fault.models)
 
 
+def to_move(seen: Assessment, fault: Fault) -> list[Model]:
+    return [model for model in seen.models if model.name in fault.models and model.is_listed and not model.lacks_room]
+
+
 def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision:
     api, moves = seen.container.engine.api, situation.moves
     if veto := forbidden(seen.container, situation, limits) or situation.unwritten("move"):
         return veto
-    if not any(model.is_listed for model in seen.models if model.name in fault.models) or seen.sources.get("api"):
+    if not to_move(seen, fault) or seen.sources.get("api"):
         return Decision("A move needs the server's API, which does not answer or list the model.", Reason.UNCONFIRMED)
     if hold := over_budget(moves.made, limits.moves_an_hour, 3600, "moves", situation):
         return hold
@@ -37,7 +41,8 @@ def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Li
         if not seen.activity.busy:
             return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,))
         return Decision(f"Waiting until the container is quiet: {seen.activity.busy}.", Reason.BUSY, (Job.SAMPLE,))
-    return Decision(f"Moving {listed(fault.models)} back to the GPU.", jobs=(Job.MOVE_BACK,))
+    names = [model.name for model in to_move(seen, fault)]
+    return Decision(f"Moving {listed(names)} back to the GPU.", jobs=(Job.MOVE_BACK,))
 
 
 def _wait_for_room(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:

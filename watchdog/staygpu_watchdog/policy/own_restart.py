@@ -18,8 +18,10 @@ def decide_own(
 ) -> Decision:
     """For a sidecar that has lost its own access. `others` are the decisions about the watched containers."""
     now, preflight, entries = situation.now, situation.preflight, journal.entries(Remedy.RESTART).values()
-    if situation.guard_under_way:
+    if situation.guarding.under_way:
         return Decision("The guard is giving it back.")
+    if refusal := situation.guarding.refusal:
+        return Decision(refusal, Reason.NOT_RESTARTABLE)
     if not comes_back:
         return Decision("It has no restart policy, so it cannot restart itself.", Reason.NOT_RESTARTABLE)
     if limits.mode != "restart":

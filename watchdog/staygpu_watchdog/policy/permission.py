@@ -1,6 +1,7 @@
 """Whether the owner lets staygpu act on a container at all. Every remedy asks this first."""
 
 from staygpu_exporter.model.container import Container
+from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.text import plain
 from staygpu_watchdog.policy.decision import Decision, Limits, Reason, Situation
 
@@ -19,10 +20,16 @@ def forbidden(container: Container, situation: Situation, limits: Limits) -> Dec
     return None
 
 
-def needs_the_label(container: Container) -> Decision | None:
+def needs_the_label(seen: Assessment) -> Decision | None:
     """For a restart only."""
-    if not container.restarts_only_by_label or container.mode is not None:
+    container = seen.container
+    if container.only_by_watch_all:
+        why = "It is watched only through --watch all"
+    elif container.engine.api is None:
+        why = "staygpu cannot ask it what it is doing"
+    elif not seen.comes_back_serving:
+        why = "Neither its command nor its log shows that it starts the server"
+    else:
         return None
-    only_watched, has_no_api = "It is watched only through --watch all", "staygpu cannot ask it what it is doing"
-    why = only_watched if container.only_by_watch_all else has_no_api
-    return Decision(f"{why}, so it is restarted only if it has the label staygpu.mode=restart.", Reason.OBSERVE_MODE)
+    told = f"{why}, so it is restarted only if it has the label staygpu.mode=restart."
+    return Decision(told, Reason.OBSERVE_MODE) if container.mode is None else None

@@ -3,6 +3,7 @@
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.value import replace
+from staygpu_exporter.text import listed
 from staygpu_watchdog.attempt import Outcome, describe_attempt, holds_turn
 from staygpu_watchdog.policy.decision import OWNER_HOLDS, Decision, Limits, Reason, Situation
 from staygpu_watchdog.policy.late_driver import decide_trial
@@ -28,11 +29,14 @@ def _choose(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
         return decide_trial(seen, situation, limits)
     if fault is None:
         return _without_a_remedy(seen, limits) if seen.faults else NOTHING_TO_DO
-    if fault.cause is Cause.GPU_ACCESS_LOST and situation.guard_under_way:
+    if fault.cause is Cause.GPU_ACCESS_LOST and situation.guarding.under_way:
         return Decision("Giving its GPU back, with no restart.", remedy=Remedy.GUARD)
     if fault.room_since is not None and not (limits.move_back_after and can_move(seen, fault)):
         why = "--move-back-after is 0" if not limits.move_back_after else "This server cannot unload a model"
         return Decision(f"{why}, so staygpu leaves the model where it is.")
+    if fault.remedy is Remedy.MOVE_BACK and all(each.lacks_room for each in seen.models if each.name in fault.models):
+        why = f"Loading {listed(fault.models)} again now might push another model off the card. Free some VRAM first."
+        return Decision(why, hazard=why)
     if fault.remedy is Remedy.MOVE_BACK:
         move = decide_move(seen, fault, situation, limits)
         if not _needs_a_restart(seen, fault, move, situation, limits):
@@ -55,7 +59,7 @@ def _needs_a_restart(seen: Assessment, fault: Fault, move: Decision, situation: 
         return True
     if why_not_restartable(seen.container) or move.held is Reason.UNCONFIRMED:
         return False
-    if situation.draining_for < limits.drain_timeout or needs_the_label(seen.container):
+    if situation.draining_for < limits.drain_timeout or needs_the_label(seen):
         return False
     last = situation.moves.attempts[-1] if situation.moves.attempts else None
     oldest = min(model.loaded_at for model in seen.models if model.name in fault.models)

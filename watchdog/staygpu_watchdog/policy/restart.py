@@ -35,6 +35,7 @@ def decide_restart(seen: Assessment, fault: Fault, situation: Situation, limits:
         or _tried_too_often(seen, situation, limits)
         or situation.unwritten("restart")
         or _would_not_work(seen, situation)
+        or (Decision(why, Reason.NOT_RESTARTABLE) if (why := _would_unpin(seen)) else None)
         or _prepared(_would_disturb(seen, fault, situation, limits), seen, situation, limits)
         or _last_checks(seen, situation, limits)
         or Decision("Restarting it.", jobs=(Job.RESTART,), takes_turn=True)
@@ -46,7 +47,8 @@ def restart_hazard(seen: Assessment, situation: Situation) -> str | None:
     not_cured = situation.restarts.failures_in_a_row(situation.pause.resumed_at) >= _FAILURES_THAT_HOLD
     relapsing = _relapsing(seen, situation)
     futile = _NOT_CURED if not_cured else relapsing.why if relapsing else None
-    return _would_not_come_back(seen, situation) or why_not_restartable(seen.container) or futile
+    obstacle = why_not_restartable(seen.container) or situation.guarding.refusal
+    return _would_not_come_back(seen, situation) or obstacle or _would_unpin(seen) or futile
 
 
 def why_not_restartable(container: Container) -> str | None:
@@ -60,14 +62,20 @@ def why_not_restartable(container: Container) -> str | None:
     return None
 
 
+def _would_unpin(seen: Assessment) -> str | None:
+    if names := [model.name for model in seen.models if model.lacks_room and model.pinned]:
+        return f"After a restart the pinned {listed(names)} might not fit beside the other models. Free some VRAM."
+    return None
+
+
 def _not_allowed(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
     container, pause = seen.container, situation.pause
-    if veto := needs_the_label(container) or forbidden(container, situation, limits):
+    if veto := needs_the_label(seen) or forbidden(container, situation, limits):
         return veto
     if not (limits.trust_log or fault.proof):
         problem = seen.probe.detail if seen.probe else "it has not run"
         return Decision(f"The probe cannot confirm the loss: {problem}. See --trust-log.", Reason.UNCONFIRMED)
-    if obstacle := why_not_restartable(container):
+    if obstacle := why_not_restartable(container) or situation.guarding.refusal:
         return Decision(obstacle, Reason.NOT_RESTARTABLE)
     for old in situation.restarts.attempts:
         if old.outcome is Outcome.REFUSED and old.run == container.run and old.began > pause.resumed_at:

@@ -8,7 +8,8 @@ from staygpu_exporter.model.change import Change
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.fault import Remedy
 from staygpu_exporter.model.value import replace
-from staygpu_watchdog.attempt import Attempt, change_to
+from staygpu_watchdog.attempt import Attempt, Phase, change_to
+from staygpu_watchdog.remedies.keep_alive import keep
 from staygpu_watchdog.store.journal import Journal
 from staygpu_watchdog.store.journal_entry import JournalEntry
 
@@ -45,6 +46,8 @@ class Attempts:
         before = entry.open
         if before is None or attempt == before:
             return
+        if before.phase is Phase.RELOADING and (attempt.outcome or attempt.phase is not before.phase):
+            keep(self._journal, attempt.new_run or attempt.run, before.models, self._jobs.clock.now())
         self._journal.record(name, entry.plus(attempt), self._remedy)
         if attempt.outcome or (attempt.phase is not before.phase and attempt.restarted):
             self.changes.append(change_to(attempt, name))

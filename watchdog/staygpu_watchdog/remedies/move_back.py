@@ -2,9 +2,9 @@
 
 unloading -> reloading -> verifying
 
-Theory of operation. The attempt holds each model's context and pin, and is journalled before the first unload. Every
-way out of `unloading` leads through `reloading`, a pause and a timeout included, because an unload request clears the
-pin even while requests keep the model loaded. Both calls can be repeated safely, so a new sidecar just goes on.
+Theory of operation. The attempt holds each model's options and keep-alive, and is journalled before the first unload.
+Every way out of `unloading` leads through `reloading`, a pause and a timeout included, because an unload request clears
+the pin even while requests keep the model loaded. Both calls can be repeated safely, so a new sidecar just goes on.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,9 @@ from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.text import listed, plain
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
+from staygpu_watchdog.policy.move_back import to_move
 from staygpu_watchdog.remedies.attempts import Attempts
+from staygpu_watchdog.remedies.keep_alive import kept_in
 from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN, as_they_are, describe_failures, reload
 from staygpu_watchdog.store.journal import Journal
 
@@ -34,15 +36,15 @@ class Moves:
     def __init__(self, journal: Journal, connect: Connect, jobs: Jobs, patience: float) -> None:
         """`patience` is how long requests may keep a model loaded."""
         self.attempts = Attempts(Remedy.MOVE_BACK, journal, jobs)
-        self._connect, self._patience = connect, max(patience, _LEAST_PATIENCE)
+        self._journal, self._connect, self._patience = journal, connect, max(patience, _LEAST_PATIENCE)
         self._unload_sent: set[str] = set()
         self._reloaded_at: dict[str, float] = {}
 
     def begin(self, seen: Assessment, fault: Fault, now: float) -> None:
         name, run = seen.container.name, seen.container.run
-        earlier = (model for old in self.attempts.entry(name).attempts[-1:] if old.run == run for model in old.models)
-        slow = (model for model in seen.models if model.name in fault.models and model.is_listed)
-        models = as_they_are(slow, (model for model in earlier if model.name in fault.models))
+        earlier = [model for old in self.attempts.entry(name).attempts[-1:] if old.run == run for model in old.models]
+        earlier, slow = [*kept_in(self._journal, run), *earlier], to_move(seen, fault)
+        models = as_they_are(slow, (model for model in earlier if model.name in {each.name for each in slow}))
         attempt = Attempt(
             remedy=Remedy.MOVE_BACK,
             cause=fault.cause,

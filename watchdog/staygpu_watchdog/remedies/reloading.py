@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-from staygpu_exporter.model.container import Connect
+from staygpu_exporter.model.container import Connect, Container
 from staygpu_exporter.model.engine import Reload
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.snapshot import Assessment, Model
@@ -14,26 +14,27 @@ RELOAD_WITHIN = 300
 
 
 def as_they_are(models: Iterable[Model], earlier: Iterable[Reload] = ()) -> tuple[Reload, ...]:
-    """An unload clears a pin at once, so the pins of an `earlier` attempt that failed are carried over."""
+    """An unload clears a keep-alive at once, so those of an `earlier` attempt that failed are carried over."""
     reloads = {model.name: model for model in earlier}
-    for model in models:
-        pinned = model.pinned or (model.name in reloads and reloads[model.name].pinned)
-        reloads[model.name] = Reload(model.name, model.reload_context, pinned)
+    for model in sorted(models, key=lambda model: model.loaded_at):  # in this order they fitted together
+        old = reloads.pop(model.name, Reload(model.name))
+        kept = model.pinned or old.pinned, model.keep_alive or old.keep_alive
+        reloads[model.name] = Reload(model.name, model.reload_context, *kept, model.options)
     return tuple(reloads.values())
 
 
-def _still_to_load(wanted: Sequence[Reload], loaded: Sequence[Model]) -> list[Reload]:
-    """A client that came first has chosen the model's context itself. Only its pin is then missing."""
-    contexts = {model.name: model.reload_context for model in loaded}
-    missing = (model for model in wanted if model.pinned or model.name not in contexts)
-    return [replace(model, context=contexts.get(model.name, model.context)) for model in missing]
-
-
 def reload(models: Sequence[Reload], seen: Assessment, connect: Connect) -> dict[str, SourceError | None]:
+    """A client that came first has chosen the model's options itself. Only its keep-alive is then missing."""
+    loaded = {model.name: {"context": model.reload_context, "options": model.options} for model in seen.models}
+    missing = (model for model in models if model.is_kept or model.name not in loaded)
+    return load([replace(model, **loaded.get(model.name, {})) for model in missing], seen.container, connect)
+
+
+def load(models: Sequence[Reload], container: Container, connect: Connect) -> dict[str, SourceError | None]:
     """Blocks. Gives each model's error, or None where it was loaded."""
     deadline, results = time.monotonic() + RELOAD_WITHIN, dict[str, SourceError | None]()
-    api, call = seen.container.engine.api, connect(seen.container)
-    for model in _still_to_load(models, seen.models):
+    api, call = container.engine.api, connect(container)
+    for model in models:
         for path, body in api.load_requests(model) if api else ():
             try:
                 call(path, body, max(deadline - time.monotonic(), 0.1))

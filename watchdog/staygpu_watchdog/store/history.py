@@ -28,7 +28,7 @@ class HistoryEntry(Value, kw_only=True):
     outcome: Outcome | None = None  # of that remedy; None while it is under way
     detail: str = ""  # what came of it
     left_undone: bool = False  # it failed, or could not load every model again
-    may_have_cut: bool = False  # a restart gave up waiting for requests
+    may_have_cut: bool = False  # a request, by a restart
 
 
 class HistoryFile(Value):

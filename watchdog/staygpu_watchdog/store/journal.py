@@ -4,15 +4,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from staygpu_exporter.clock import Boot, Clock
+from staygpu_exporter.clock import Boot, Clock, shift
+from staygpu_exporter.model.container import RunId
+from staygpu_exporter.model.engine import Reload
 from staygpu_exporter.model.fault import Remedy
-from staygpu_exporter.model.value import Seconds, Value, replace
+from staygpu_exporter.model.value import Count, Seconds, Value, replace
 from staygpu_exporter.storage import StateFile, StoredFile
+from staygpu_watchdog.attempt import Attempt
 from staygpu_watchdog.store.journal_entry import LARGEST_BUDGET, JournalEntry
 
 _MOST_NAMES = 200
 _RETRY = 5
 _NO_ENTRY = JournalEntry()
+
+
+class Kept(Value):
+    """A model that a remedy loaded with its owner's keep-alive, until a request has shown that this holds."""
+
+    run: RunId
+    model: Reload
+    at: Seconds
+    repairs: Count = 0
 
 
 class JournalFile(Value):
@@ -21,6 +33,8 @@ class JournalFile(Value):
     clock: Boot | None
     remedies: dict[Remedy, dict[str, JournalEntry]] = {}  # and by container name
     own_restarts: tuple[Seconds, ...] = ()
+    kept: tuple[Kept, ...] = ()
+    guarded: tuple[RunId, ...] = ()  # the runs whose devices systemd has listed
 
     def entries(self, remedy: Remedy) -> Mapping[str, JournalEntry]:
         return self.remedies.get(remedy, {})
@@ -28,12 +42,16 @@ class JournalFile(Value):
     def entry(self, name: str, remedy: Remedy) -> JournalEntry:
         return self.entries(remedy).get(name, _NO_ENTRY)
 
+    def open_attempt(self, name: str) -> Attempt | None:
+        return next(filter(None, (self.entry(name, remedy).open for remedy in self.remedies)), None)
+
     def shifted(self, seconds: float) -> "JournalFile":
         remedies = {
             remedy: {name: entry.shifted(seconds) for name, entry in entries.items()}
             for remedy, entries in self.remedies.items()
         }
-        return JournalFile(self.clock, remedies, tuple(at + seconds for at in self.own_restarts))
+        own, kept = (at + seconds for at in self.own_restarts), (shift(each, seconds, "at") for each in self.kept)
+        return replace(self, remedies=remedies, own_restarts=tuple(own), kept=tuple(kept))
 
 
 def _upgrade(old: dict[str, Any]) -> dict[str, Any]:
@@ -63,6 +81,11 @@ class Journal:
         """For a step that has happened. If the write fails, it stays in memory and is written later."""
         self.contents = self._with(name, entry, remedy)
         self._save(self.contents)
+
+    def note(self, **fields: object) -> bool:
+        """Like `record`, for what is no attempt. Returns whether it is on disk."""
+        before, self.contents = self.contents, replace(self.contents, **fields)
+        return not self.file.problem if before == self.contents else self._save(self.contents)
 
     def promise(self, name: str, entry: JournalEntry, remedy: Remedy) -> bool:
         """For a step that is about to happen. If the write fails, it returns False and the step must not be taken."""

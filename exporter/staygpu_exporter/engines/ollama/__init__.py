@@ -2,9 +2,9 @@
 
 import re
 
-from staygpu_exporter.engines.ggml.arguments import read_runner
 from staygpu_exporter.engines.ollama import discovery, loading
 from staygpu_exporter.engines.ollama.api import API
+from staygpu_exporter.engines.ollama.options import read_runner
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.text import MIB
 

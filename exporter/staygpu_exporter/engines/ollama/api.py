@@ -1,5 +1,6 @@
 """Ollama's HTTP API."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from staygpu_exporter.engines.ggml.arguments import model_key
 from staygpu_exporter.engines.gin import OWN_REQUEST
 from staygpu_exporter.model.engine import Api, Call, Reload, Request, Served
 from staygpu_exporter.model.errors import NotFoundError
-from staygpu_exporter.text import integer_in, stamp_seconds, version_in
+from staygpu_exporter.text import duration_in, integer_in, stamp_seconds, version_in
 
 _LLAMA_SERVER_ERA = (0, 30)
 _AUTOMATIC_CONTEXTS = (4096, 32768, 262144)  # by the size of the cards
@@ -53,11 +54,11 @@ def _show(call: Call, name: str) -> tuple[str, int | None, bool]:
 
 
 def _load_requests(model: Reload) -> list[Request]:
-    body: dict[str, Any] = {"model": model.name}
-    if model.context:
-        body["options"] = {"num_ctx": model.context}
-    if model.pinned:
-        body["keep_alive"] = -1
+    guessed = {name: value for bit, (name, value) in enumerate(model.options.shown.items()) if model.guess >> bit & 1}
+    options = ({"num_ctx": model.context} if model.context else {}) | model.options.named | guessed
+    body: dict[str, Any] = {"model": model.name} | ({"options": options} if options else {})
+    if model.is_kept:
+        body["keep_alive"] = -1 if model.pinned else model.keep_alive
     # An embedding model refuses the first, and the oldest servers lack the second.
     return [(f"/api/{route}{OWN_REQUEST}", body) for route in ("generate", "embed", "embeddings")]
 
@@ -67,10 +68,18 @@ def _port(_command: str, environment: Mapping[str, str]) -> int:
     return int(port[1]) if port else 11434
 
 
+def _keep_alive(environment: Mapping[str, str]) -> float:
+    text = environment.get("OLLAMA_KEEP_ALIVE", "").strip("\"' ")
+    seconds = math.inf if text.startswith("-") else duration_in(text)
+    return 300 if seconds is None else seconds
+
+
 API = Api(
     port=_port,
     loaded_models=_loaded_models,
     load_requests=_load_requests,
     unload_request=lambda name: (f"/api/generate{OWN_REQUEST}", {"model": name, "keep_alive": 0}),
     unload_waits=True,
+    keep_alive=_keep_alive,
+    forwards=True,
 )

@@ -4,6 +4,7 @@ import re
 
 from staygpu_exporter.engines import cuda
 from staygpu_exporter.engines.ggml.arguments import model_key, read_arguments
+from staygpu_exporter.engines.ollama.options import options_in_request, with_options
 from staygpu_exporter.logs.patterns import QUOTED, SIZE
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import RunnerArguments
@@ -26,7 +27,9 @@ def _first_lookup_failed(fields: Fields) -> facts.Fact:
 
 def _runner_started(fields: Fields) -> facts.Fact:
     arguments = read_arguments(fields["cmd"])
-    return facts.LoadBegan(arguments) if arguments.model else facts.Fact()  # discovery starts runners too
+    if not arguments.model:  # discovery starts runners too
+        return facts.Fact()
+    return facts.LoadBegan(with_options(arguments, fields["cmd"]))
 
 
 def _offload_planned(fields: Fields) -> facts.Fact:
@@ -49,7 +52,11 @@ def _layout_planned(fields: Fields) -> facts.Fact | None:
     layout = re.search(r"GPULayers:(\d{0,4})\[(ID:GPU-[0-9a-f]{8}-)?", fields["request"])
     sizes = re.search(r"Parallel:([1-9]\d{0,3}) .*KvSize:(\d{1,9})", fields["request"][:400])
     context = int(sizes[2]) // int(sizes[1]) if sizes else None
-    return facts.Planned(cuda=bool(layout[2]), gpu_layers=int(layout[1] or 0), context=context) if layout else None
+    if not layout:
+        return None
+    # Only the request that commits the layout is sure to have every option.
+    options = options_in_request(fields["request"], context) if "Operation:commit" in fields["request"] else None
+    return facts.Planned(cuda=bool(layout[2]), gpu_layers=int(layout[1] or 0), context=context, options=options)
 
 
 def _working_buffer(fields: Fields) -> facts.Fact | None:

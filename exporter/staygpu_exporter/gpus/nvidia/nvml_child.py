@@ -1,21 +1,24 @@
 """Reads NVML in a process of its own: a wedged driver blocks its caller, signal handlers and all, for good.
 
-For each line on standard input it writes one line of JSON. It imports nothing of staygpu's, to stay small.
+For each line on standard input it writes one line of JSON: a reading or, if the line has arguments, what nvidia-smi
+prints for those. It ends when that input does, even inside the driver. It imports nothing of staygpu's, to stay small.
 """
 
 import ctypes
 import json
 import os
+import queue
 import resource
 import signal
+import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import pynvml
 
-_PR_SET_PDEATHSIG = 1
 _MOST_EVENTS = 100
 _MOST_FILES = 4096
 
@@ -50,6 +53,7 @@ def _read_gpu(index: int, handle: Any) -> dict[str, Any]:
         "memory_total": memory and memory.total,
         "utilization": rates and rates.gpu / 100,
         "temperature": _or_none(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        "minor": _or_none(pynvml.nvmlDeviceGetMinorNumber, handle),
         "power": milliwatts and milliwatts / 1000,
     }
 
@@ -107,15 +111,31 @@ def _own_access_is_lost() -> bool:
     return False
 
 
+def _nvidia_smi(arguments: list[str]) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(["nvidia-smi", *arguments], text=True, errors="replace", timeout=30)
+    return None
+
+
+def _listen(requests: "queue.SimpleQueue[str]") -> None:
+    with suppress(OSError):
+        for line in sys.stdin:
+            requests.put(line)
+    os._exit(0)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the parent too, which then ends this
-    with suppress(AttributeError):  # Linux only
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
     # Some drivers allocate memory for each file that may be opened, and Docker's limit can be a billion.
     most_files = min(_MOST_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     session = None
-    for _ in sys.stdin:
+    while True:
+        if arguments := requests.get().split():
+            print(json.dumps(_nvidia_smi(arguments)), flush=True)
+            continue
         try:
             session = session or _Session()
             reading = session.read()

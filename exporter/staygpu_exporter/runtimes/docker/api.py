@@ -5,6 +5,7 @@ Containers are addressed by name, so that a socket proxy can allow one by its na
 
 import json
 import os
+import socket
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -34,6 +35,11 @@ _Answer = TypeVar("_Answer")
 
 def container_path(name: str, call: str = "") -> str:
     return f"/containers/{quote(name, safe='')}{call and '/'}{call}"
+
+
+def why_no_start(error: str) -> str:
+    """Docker puts several layers of its own in front of a hook's words."""
+    return plain(error.rpartition("stderr: ")[2].removesuffix(": unknown"), 200)
 
 
 class DockerApi:
@@ -98,6 +104,14 @@ class DockerApi:
             frames = Frames(stamped=False)
             output = frames.feed(output) + frames.end()
         return output.decode(errors="replace")
+
+    def attach(self, name: str) -> socket.socket:
+        """To the input and output of a container that has yet to start."""
+        with self._explaining():
+            client = self._client = self._client or self._connect()
+            stream = client.attach_socket(name, {"stdin": 1, "stdout": 1, "stream": 1})
+            connection: socket.socket = getattr(stream, "_sock", stream)  # docker-py wraps all but a TLS socket
+            return connection
 
     @contextmanager
     def _stream(self, path: str, query: Mapping[str, Any]) -> Iterator[requests.Response]:

@@ -1,8 +1,11 @@
 """What `docker inspect` says about a container, as a Container. No I/O."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping
 
-from staygpu_exporter.engines.catalog import engine_named, engine_of, is_set_to_the_cpu
+from staygpu_exporter.engines.catalog import engine_named, engine_of, is_set_to_the_cpu, names_a_server, only_waits
+from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.grant import Grant, Platform
@@ -12,6 +15,8 @@ from staygpu_exporter.runtimes.labels import doubtful_value
 from staygpu_exporter.text import NANOSECONDS, stamp_ns
 
 _OTHER_GPUS = ("/dev/kfd", "/dev/dri", "/dev/dxg", "amd.com/gpu", "intel.com/gpu")
+_NVIDIA_DRIVERS = ("nvidia", "nvidia.cdi", "nvidia.runtime-hook")
+_NVIDIA_CAPABILITIES = {"gpu", "nvidia", "compute", "compat32", "graphics", "utility", "video", "display"}
 _OWNERS = {
     "com.docker.swarm.task.id": "Swarm owns it and would fight a restart; run `docker service update --force`",
     "io.kubernetes.pod.name": "the kubelet owns it; run staygpu in its pod instead",
@@ -29,7 +34,7 @@ class SidecarNetwork(Value):
 def engine_in(details: Details) -> Engine:
     if (named := details.config.labels.get("staygpu.engine")) is not None:
         return engine_named(named)
-    return engine_of(details.config.image, details.command)
+    return GENERIC if only_waits(details.command) else engine_of(details.config.image, details.command)
 
 
 def grant_of(details: Details) -> Grant:
@@ -40,22 +45,25 @@ def grant_of(details: Details) -> Grant:
     by_variable = host.runtime.startswith("nvidia") and visible not in ("", "void", "none")
     cards = None if visible in ("all", "") else tuple(visible.split(","))
     if requests:
-        listed = (card for each in requests for card in each.device_ids or map(str, range(min(each.count, 64))))
-        wants_all = any(request.count < 0 or "all" in request.device_ids for request in requests)
-        cards = None if wants_all else tuple(listed) or cards
+        ids = (card for each in requests for card in each.device_ids or map(str, range(min(each.count, 64))))
+        listed = tuple(card.strip() for each in ids for card in each.split(","))  # the hook gets them joined by commas
+        cards = None if "all" in listed or any(request.count < 0 for request in requests) else listed or cards
     by_cdi = [name.partition("=")[2] for name in _devices_of(details) if name.startswith("nvidia.com/")]
     if by_cdi and not (requests or by_variable):
         cards = None if "all" in by_cdi else tuple(by_cdi)
     paths = (path for mount in details.mounts for path in (mount.source, mount.destination))
+    is_admin = any(name.upper().removeprefix("CAP_") in ("ALL", "SYS_ADMIN") for name in host.cap_add)
     return Grant(
         by_hook=bool(requests) or by_variable,
         by_cdi=bool(by_cdi),
+        driver=requests[0].driver if requests else None,
+        runtime=host.runtime if host.runtime.startswith("nvidia") else "",
         privileged=host.privileged,
         cards=cards,
         named=frozenset(device.path_on_host for device in host.devices),
         cgroup_rules=host.device_cgroup_rules,
         user_mounts=frozenset(path.rstrip("/") for path in paths if f"{path}/".startswith("/dev/")),
-        can_mount=any(name.upper().removeprefix("CAP_") in ("ALL", "SYS_ADMIN") for name in host.cap_add),
+        can_mount=is_admin or any(re.fullmatch("seccomp[=:]unconfined", each) for each in host.security_opt),
     )
 
 
@@ -71,8 +79,8 @@ def _has_other_gpu(details: Details) -> bool:
 
 
 def _asks_for_nvidia(request: DeviceRequest) -> bool:
-    for_gpu = any("gpu" in capabilities for capabilities in request.capabilities)
-    return request.driver == "nvidia" or (not request.driver and for_gpu)
+    for_gpu = any(each and _NVIDIA_CAPABILITIES.issuperset(each) for each in request.capabilities)
+    return request.driver in _NVIDIA_DRIVERS or (not request.driver and for_gpu)
 
 
 def read_container(
@@ -102,6 +110,8 @@ def read_container(
         own_network=network_owner is details and details.host_config.network_mode != "host",
         api_urls=tuple(_api_urls(network_owner, port, sidecar)) if port else (),
         api_port=port,
+        keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
+        names_its_server=names_a_server(details.path and command),
         mode=details.config.labels.get("staygpu.mode"),
         unrestartable=why_unrestartable(details),
         stops_within=max(details.config.stop_timeout, 10) + 15,

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from staygpu_exporter.engines.catalog import engine_named, engine_of
+from staygpu_exporter.engines.catalog import engine_named, engine_of, is_a_server
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError
 from staygpu_exporter.runtimes.docker.answers import Details, Summary
 from staygpu_exporter.runtimes.docker.api import DockerApi
@@ -108,5 +108,6 @@ class Selector:
 
 
 def _serves(details: Details) -> bool:
-    engine = engine_in(details) if "staygpu.engine" in details.config.labels else engine_of(details.config.image)
-    return engine.is_known and engine.serves(details.command)
+    if "staygpu.engine" in details.config.labels:
+        return (engine := engine_in(details)).is_known and engine.serves(details.command)
+    return is_a_server(details.config.image, details.command)

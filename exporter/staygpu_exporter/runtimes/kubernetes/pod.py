@@ -1,10 +1,11 @@
 """What a pod's description says about its containers, as Containers. No I/O."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from staygpu_exporter.engines.catalog import engine_named, engine_of, is_a_server, is_set_to_the_cpu
+from staygpu_exporter.engines.catalog import engine_named, engine_of, is_a_server, is_set_to_the_cpu, names_a_server
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Listing
@@ -82,6 +83,8 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
         stopped_at=None if "running" in state else stamp_seconds(ended.get("finishedAt") or "") or 0,
         own_network=not pod["spec"].get("hostNetwork"),
         api_urls=(url,) if url else (),
+        keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
+        names_its_server=names_a_server(command if spec.get("command") else ""),
         mode=labels.get("staygpu.mode"),
         doubtful_label=doubtful_value(labels),
         unrestartable=_why_unrestartable(pod, spec, sidecar.marker),

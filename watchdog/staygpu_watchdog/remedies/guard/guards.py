@@ -1,14 +1,14 @@
 """Keeps each exposed container guarded.
 
-Theory of operation. A scope lasts for one run, so each run is guarded once, and again after a probe has been denied.
-A call to systemd counts only when a later probe opens the GPU or, if none was denied, cannot tell. Otherwise the guard
-gives the run up and the restart follows. Nothing is written to disk: after a restart of the sidecar, systemd's own
-list shows what is guarded.
+Theory of operation. A scope lasts for one run, so each run is guarded once. A call to systemd counts only when a later
+probe opens the GPU or, if none was denied, cannot tell. Otherwise the guard gives the run up and the restart follows.
+systemd's list is read again now and then, and before anything is done about a loss. No reload or update shortens it, so
+a list that was whole and no longer is shows an admin's wish. The journal has the runs whose list was whole.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -21,21 +21,24 @@ from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.change import Change, Notice
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import SourceError
-from staygpu_exporter.model.readings import Access, Probe
-from staygpu_exporter.model.snapshot import Snapshot
-from staygpu_exporter.model.value import asdict
+from staygpu_exporter.model.readings import Access, Gpu, Probe
+from staygpu_exporter.model.snapshot import Assessment, Snapshot
+from staygpu_exporter.model.value import asdict, replace
 from staygpu_watchdog.attempt import Outcome
-from staygpu_watchdog.guarding import GuardChange, Guarding
+from staygpu_watchdog.guarding import WITHDRAWN, GuardChange, Guarding
 from staygpu_watchdog.policy.decision import Decision
 from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError
+from staygpu_watchdog.store.journal import Journal
 
 _PROBE_WITHIN = 30
 _PATIENCE = 10
+_READ_AGAIN_AFTER = 15
+_MOST_RUNS = 200
 _OWN_NVML_WITHIN = 20
 
 
 class Guard(Protocol):
-    def __call__(self, container: Container, *, apply: bool) -> bool:
+    def __call__(self, container: Container, gpus: Sequence[Gpu], *, apply: bool) -> bool:
         """Whether systemd lists its devices, after being told of them if `apply`. Blocks, or raises SourceError."""
 
 
@@ -45,9 +48,17 @@ def why_no_guard(container: Container, *, enabled: bool) -> str | None:
     return None if enabled else "--guard is off"
 
 
+def _telling_probe(seen: Assessment) -> Probe | None:
+    """A loss lasts until a probe opens the GPU, whatever becomes of the probes between."""
+    if seen.failed_probe and seen.probe and seen.probe.is_unanswered:
+        return replace(seen.failed_probe, is_unanswered=True)
+    return seen.failed_probe or seen.probe
+
+
 class _Run(Struct, kw_only=True):
     first_seen: float
     listed: bool | None = None  # None until systemd has been asked
+    read_at: float = 0.0
     applied_at: float | None = None  # while a probe has yet to verify it
     denied_after: bool = False  # the guard did not help, and is not tried again until a probe opens the GPU
     problem: str | None = None
@@ -57,7 +68,9 @@ class _Run(Struct, kw_only=True):
 
 
 class Guards:
-    def __init__(self, guard: Guard | None, jobs: Jobs) -> None:
+    def __init__(self, guard: Guard | None, journal: Journal, jobs: Jobs) -> None:
+        self._journal = journal
+        self._gpus: Sequence[Gpu] = ()
         self._guard, self._jobs, self._clock = guard, jobs, jobs.clock
         self._runs: dict[RunId, _Run] = {}
         self.changes: list[Change] = []  # for the watchdog to take
@@ -70,7 +83,9 @@ class Guards:
         if not listing or listing.problem:
             return {}
         running = (seen for seen in snapshot.assessments if seen.container.running)
-        subjects = [(seen.container, seen.failed_probe or seen.probe) for seen in running]
+        subjects = [(seen.container, _telling_probe(seen)) for seen in running]
+        # NVML numbers the cards that it is given, so the indices are the host's only if that is all of them.
+        self._gpus = snapshot.host.gpus if snapshot.host and not (listing.own and listing.own.grant.cards) else ()
         if listing.own:
             subjects.append((listing.own, self._own_probe(listing.own, snapshot)))
         for container, probe in subjects:
@@ -92,9 +107,20 @@ class Guards:
             return Guarding(problem=problem)
         state = self._runs.setdefault(container.run, _Run(first_seen=now))
         trying = Guarding(under_way=not veto and now < state.patient_until, problem=state.problem)
+        lost = probe is not None and probe.access is Access.DENIED
+        if container.run in self._journal.contents.guarded and state.applied_at is None:
+            is_a_new_loss = lost and not state.denied_after and probe is not None and state.read_at < probe.at
+            is_unread = state.listed is None or is_a_new_loss
+            if now >= state.retry.due and (is_unread or now - state.read_at >= _READ_AGAIN_AFTER):
+                self._start(container, state, apply=False)
+            if state.listed is False:
+                return Guarding(problem=WITHDRAWN, is_withdrawn=True)
+            if is_unread:
+                return trying
+            if not lost and not state.denied_after:
+                return Guarding(holds=True)
         if self._jobs.is_running("guard", container.run):
             return trying
-        lost = probe is not None and probe.access is Access.DENIED
         if state.applied_at is not None and not self._verify(container, state, probe, now):
             self.probes.add(container.name)
             return Guarding(holds=not (state.was_lost or lost), under_way=True)
@@ -116,23 +142,35 @@ class Guards:
         return trying
 
     def _start(self, container: Container, state: _Run, *, apply: bool) -> None:
+        asked_at = self._clock.now()
+
         def answered(listed: bool | SourceError) -> None:
             if apply and listed is False:
                 listed = SourceError("systemd did not keep the list of devices")
             if isinstance(listed, SourceError):
                 self._failed(container, state, listed, counts=apply)
             else:
-                state.listed, state.problem = listed, None
+                self._note_listed(container, state, listed)
+                state.listed, state.read_at, state.problem = listed, asked_at, None
                 state.retry.reset()
                 state.applied_at, state.patient_until = self._clock.now() if apply else None, math.inf
 
         assert self._guard
-        self._jobs.start(("guard", container.run), partial(self._guard, container, apply=apply), answered)
+        self._jobs.start(("guard", container.run), partial(self._guard, container, self._gpus, apply=apply), answered)
+
+    def _note_listed(self, container: Container, state: _Run, listed: bool) -> None:
+        guarded = self._journal.contents.guarded
+        if listed and container.run not in guarded:
+            self._journal.note(guarded=(*guarded, container.run)[-_MOST_RUNS:])
+        elif container.run in guarded and not listed and state.listed is not False:
+            self._tell(container, None, Guarding(problem=WITHDRAWN).sentence)
 
     def _verify(self, container: Container, state: _Run, probe: Probe | None, now: float) -> bool:
         """False while the probe is still to come."""
         assert state.applied_at is not None
         is_later = probe is not None and state.applied_at <= probe.at
+        if state.was_lost and probe and probe.is_unanswered:
+            return False
         if not is_later and container.wants_gpu and now - state.applied_at < 2 * _PROBE_WITHIN:
             return False
         state.applied_at = None

@@ -13,6 +13,7 @@ from jeepney.io.blocking import prep_socket
 from staygpu_exporter.host.processes import cgroup_of, own_container_id
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import ForbiddenError, SourceError
+from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.text import plain
 from staygpu_exporter.web_client import reason_for
 from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError, devices_to_allow
@@ -22,24 +23,30 @@ _PRIVATE = "/run/systemd/private"  # systemd's own socket, for hosts without a b
 _SYSTEMD = "org.freedesktop.systemd1"
 _MANAGER = DBusAddress("/org/freedesktop/systemd1", _SYSTEMD, f"{_SYSTEMD}.Manager")
 _DEADLINE = 20.0  # systemd answers nothing during a reload
+# While it authenticates, systemd reads up to 256 bytes ahead, and does not wake for a call that lies wholly in those.
+_LONG_PING = new_method_call(DBusAddress("/" + "x" * 512, _SYSTEMD, "org.freedesktop.DBus.Peer"), "Ping")
 
 
-def guard_through_systemd(container: Container, *, apply: bool) -> bool:
+def guard_through_systemd(container: Container, gpus: Sequence[Gpu], *, apply: bool) -> bool:
     """Whether systemd lists the container's devices. With `apply` it is told of them first. Blocks."""
     if container.grant.mounts is None:
         raise CannotGuardError("staygpu cannot see the container's processes; give staygpu `pid: host`")
-    scope, devices = _scope_of(container), devices_to_allow(container.grant, _majors())
+    scope, devices = _scope_of(container), devices_to_allow(container.grant, _majors(), gpus)
     if os.geteuid() != 0:
         raise CannotGuardError('systemd obeys only root; run staygpu as `user: "0:0"`')
-    errors: list[Exception] = []
+    refusals = []
     for path in _sockets():
         try:
             with _Connection(path) as systemd:
                 return _guard(systemd, scope, devices, apply=apply)
+        except FileNotFoundError:
+            pass
         except (ForbiddenError, ValueError, OSError) as error:  # jeepney's failed authentication is a ValueError
-            errors.append(error)
-    if tried := [error for error in errors if not isinstance(error, FileNotFoundError)]:
-        raise BusError(f"systemd does not answer ({reason_for(tried[0])}); mount /run/systemd into staygpu, read-only")
+            refusals.append((path, reason_for(error)))
+    if refusals:
+        told = "; ".join(f"{path}: {reason}" for path, reason in refusals)
+        fix = "" if refusals[-1][0].endswith("/private") else "; mount /run/systemd into staygpu, read-only"
+        raise BusError(f"systemd does not answer ({told}){fix}")
     raise SourceError("staygpu has no socket to systemd; mount /run/dbus and /run/systemd into it, read-only")
 
 
@@ -82,11 +89,12 @@ def _sockets() -> list[str]:
 
 
 class _Connection:
-    """jeepney's own connection greets the bus with no timeout, and systemd's private socket takes no greeting."""
+    """jeepney's own connection greets the bus with no timeout, and systemd's private socket takes no Hello."""
 
     def __init__(self, path: str) -> None:
         self._deadline, self._parser, self._serial = time.monotonic() + _DEADLINE, Parser(), 0
-        self._socket, self._greeted = prep_socket(path, timeout=_DEADLINE), path.endswith("/private")
+        self._socket = prep_socket(path, timeout=_DEADLINE)
+        self._greeting: Message | None = _LONG_PING if path.endswith("/private") else message_bus.Hello()
 
     def __enter__(self) -> "_Connection":
         return self
@@ -96,9 +104,9 @@ class _Connection:
 
     def call(self, message: Message) -> Any:
         """The first value of its reply."""
-        if not self._greeted:
-            self._greeted = True
-            self.call(message_bus.Hello())
+        if greeting := self._greeting:
+            self._greeting = None
+            self.call(greeting)
         self._serial += 1
         self._socket.sendall(message.serialise(self._serial))
         while (reply := self._receive()).header.fields.get(HeaderFields.reply_serial) != self._serial:

@@ -81,7 +81,7 @@ class DockerRestarter(Restarter):
         has_joined = (stamp_seconds(details.state.started_at) or 0) > server.started_at
         # One that shared the server's PID namespace died with it. One that stopped at any other time stays stopped.
         died_with_it = since <= (stamp_seconds(details.state.finished_at) or 0) <= server.started_at + _EVENTS_SETTLE
-        if not has_joined and (details.state.running or died_with_it):
+        if not (has_joined or details.state.paused) and (details.state.running or died_with_it):
             self._api.call("POST", container_path(dependent.name, "restart"), timeout=2 * trial.START_TIMEOUT)
 
     def missing_need(self, container: Container) -> str | None:

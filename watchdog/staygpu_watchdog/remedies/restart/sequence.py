@@ -9,6 +9,7 @@ Invariants: at most one open attempt for each container, at most one restart for
 staygpu stopped is started again until that works, an hour has passed or the owner pauses.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 from staygpu_exporter.backoff import Backoff
@@ -22,6 +23,7 @@ from staygpu_exporter.text import listed, plain
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.attempts import Attempts
+from staygpu_watchdog.remedies.keep_alive import kept_in
 from staygpu_watchdog.remedies.reloading import as_they_are, describe_failures, reload
 from staygpu_watchdog.remedies.restart import transitions
 from staygpu_watchdog.remedies.restart.restarter import NotSentError, Restarter, StoppedMeanwhileError
@@ -42,21 +44,23 @@ class Restarts:
         last_move = self._journal.contents.entry(name, Remedy.MOVE_BACK).attempts[-1:]
         earlier += [old for old in last_move if old.run == container.run]
         loaded = (model for model in seen.models if model.is_listed and model.meant_for_the_gpu and not model.permanent)
-        models = as_they_are(loaded, (model for old in earlier for model in old.models))
+        left_out = [model.name for model in seen.models if model.lacks_room]
+        kept = kept_in(self._journal, container.run)
+        models = as_they_are(loaded, [*kept, *(model for old in earlier for model in old.models)])
         attempt = Attempt(
             run=container.run,
             state=seen.state,
             began=now,
             phase_at=now,
-            models=models,
+            models=tuple(model for model in models if model.name not in left_out),
             dependents=container.dependents,
             cause=(seen.fault_for(Remedy.RESTART) or seen.faults[0]).cause,
-            cut_short=not seen.activity.quiet,
-            caveat=_not_reloaded(seen),
+            cut_short=not seen.activity.quiet or seen.activity.has_clients,
+            caveat=_not_reloaded(seen, left_out),
         )
         self._starts.pop(name, None)
         drained = "yes" if seen.activity.quiet else "gave up waiting"
-        if self.attempts.begin(name, attempt, quiet=drained, preflight=preflight.detail):
+        if self.attempts.begin(name, attempt, quiet=drained, preflight=preflight.detail, caveat=attempt.caveat):
             self.attempts.hand_over(name, partial(self._restarter.restart, container), _requested)
 
     def advance(self, snapshot: Snapshot, *, paused: bool) -> None:
@@ -131,7 +135,7 @@ def _rejoined(attempt: Attempt, errors: dict[Dependent, SourceError] | SourceErr
     return replace(attempt, dependents=tuple(failed), dependents_tried=True, caveat=caveat)
 
 
-def _not_reloaded(seen: Assessment) -> str:
+def _not_reloaded(seen: Assessment, left_out: Sequence[str]) -> str:
     if seen.sources.get("api", "no answer") and seen.container.engine.api and seen.activity.holds_model:
-        return "Its API was out of reach, so no model that it had loaded was loaded or pinned again."
-    return ""
+        return "Its API was out of reach, so a model that it had loaded may not be loaded or pinned again."
+    return f"The card has no room for {listed(left_out)} too, so that is not loaded again." if left_out else ""

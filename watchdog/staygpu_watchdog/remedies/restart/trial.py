@@ -22,7 +22,7 @@ from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceE
 from staygpu_exporter.model.facts import GpuDiscovered
 from staygpu_exporter.model.readings import Access
 from staygpu_exporter.runtimes.docker.answers import Details
-from staygpu_exporter.runtimes.docker.api import DockerApi, container_path
+from staygpu_exporter.runtimes.docker.api import DockerApi, container_path, why_no_start
 from staygpu_exporter.runtimes.docker.container import grant_of
 from staygpu_exporter.runtimes.docker.selection import PREFLIGHT_LABEL
 from staygpu_exporter.text import plain
@@ -79,7 +79,10 @@ def try_discovery(api: DockerApi, details: Details, engine: Engine) -> Preflight
     assert engine.discovery_script
     try:
         with trial(api, details, ["sh", "-c", f"sleep {_DISCOVERY_TIMEOUT}"], details.config.env) as name:
-            output = api.execute(name, engine.discovery_script, _DISCOVERY_TIMEOUT)
+            try:
+                output = api.execute(name, engine.discovery_script, _DISCOVERY_TIMEOUT)
+            except SourceError as error:
+                return Preflight(None, f"the server did not run in a trial container: {error}")
     except (ForbiddenError, _NoAnswerError) as error:
         return Preflight(None, str(error))
     except SourceError as error:
@@ -158,4 +161,4 @@ def _why_it_did_not_start(error: str) -> str:
         return DRIVER_UPGRADED
     if source := re.search(r"bind source path does not exist: (.*)", error):
         return f"the source of one of its mounts, {source[1]}, is gone"
-    return f"a trial container did not start ({plain(error.rpartition('stderr: ')[2].removesuffix(': unknown'), 200)})"
+    return f"a trial container did not start ({why_no_start(error)})"

@@ -1,0 +1,51 @@
+"""How the container that reads NVML asks for the GPU, and what its failure to start says."""
+
+import pytest
+
+from staygpu_exporter.gpus.nvidia.nvml import Nvml
+from staygpu_exporter.model.errors import SourceError
+from staygpu_exporter.model.grant import Platform
+from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
+from staygpu_exporter.runtimes.docker.nvml_container import gpu_request
+from tests.unit.docker.fake import container, details
+
+ALL = {"Count": -1, "Capabilities": [["gpu", "utility"]]}
+BY_CDI = {"DeviceRequests": [{"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]}]}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            {"DeviceRequests": [{"DeviceIDs": ["1"], "Capabilities": [["gpu"]]}]},
+            {"DeviceRequests": [{"Driver": ""} | ALL]},
+        ),
+        (
+            {"DeviceRequests": [{"Driver": "nvidia.runtime-hook"}]},
+            {"DeviceRequests": [{"Driver": "nvidia.runtime-hook"} | ALL]},
+        ),
+        ({"DeviceRequests": [{"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=1"]}]}, BY_CDI),
+        ({"DeviceRequests": [], "Runtime": "nvidia"}, {"DeviceRequests": [], "Runtime": "nvidia"}),
+    ],
+)
+def test_it_asks_for_every_card_in_the_way_of_the_watched_container(theirs, ours):
+    found = details(container(HostConfig=theirs))
+    assert gpu_request(read_container(found, found, Platform(), SidecarNetwork())) == ours
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("nvml error: driver/library version mismatch", "driver_mismatch"),
+        ("nvml error: driver not loaded", "driver_fault"),
+        ('could not select device driver "" with capabilities: [[gpu]]', None),
+    ],
+)
+def test_a_failure_to_start_is_a_reading_and_is_not_tried_again_at_once(error, cause):
+    def start():
+        tries.append(error)
+        raise SourceError(error)
+
+    tries, nvml = [], Nvml(start)
+    assert [nvml.read().host.driver_fault for _ in range(3)] == [cause] * 3
+    assert len(tries) == 1
