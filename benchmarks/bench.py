@@ -187,7 +187,7 @@ def scale(lab):
     """One container in five is Ollama with a model loaded. The others only have the GPU."""
     readings = []
     for count in (5, 50):
-        for number in range(len(lab.names()), count):
+        for number in range(sum(name.startswith("box-") for name in lab.names()), count):
             if number % 5:
                 idler = ("--network=none", "--stop-signal=KILL", "--entrypoint=sleep", "ollama/ollama:0.9.0", "9999")
                 lab.docker("run", "-d", "--name", f"box-{number}", "-l", "staygpu.engine=generic", *GPU, *idler)

@@ -15,12 +15,15 @@ import psutil
 
 from staygpu_exporter.text import MIB
 from tests.harness import until
-from tests.harness.lab import GPU, IMAGE
+from tests.harness.lab import IMAGE
 from tests.harness.sidecar import Endpoint
 
 
 def family(pid):
-    return [process := psutil.Process(pid), *process.children(recursive=True)]
+    """With the process that reads NVML, which has a container of its own. A benchmark runs only one sidecar."""
+    process, others = psutil.Process(pid), psutil.process_iter(["cmdline"])
+    readers = (each for each in others if any(part.endswith("nvml_child.py") for part in each.info["cmdline"] or ()))
+    return {process, *process.children(recursive=True), *readers}
 
 
 def cpu_seconds(pid):
@@ -80,9 +83,7 @@ class Imaged(Endpoint):
         super().__init__(f"http://127.0.0.1:{self.port}/")
         self.lab = lab
         options = ("--pid", "host", "--network", "host", "-u", "0", "-v", f"{lab.socket}:/var/run/docker.sock")
-        lab.docker(
-            "run", "-d", "--name", "sidecar", *GPU, *options, "-e", f"DOCKER_HOST={docker_host}", IMAGE, "run", *flags
-        )
+        lab.docker("run", "-d", "--name", "sidecar", *options, "-e", f"DOCKER_HOST={docker_host}", IMAGE, "run", *flags)
         until(self.status)
 
     @property

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 
 import pytest
 
@@ -52,3 +53,8 @@ def test_the_installer_refuses_a_host_that_runs_docker(install, tmp_path):
 def test_without_root_the_installer_fails_and_does_not_pass_in_silence(install):
     done = install(USER_ID="1000")
     assert (done.returncode, "needs root" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["bench", "soak", "triggers", "fuzz"])
+def test_each_benchmark_finds_what_it_imports(name):
+    assert run(sys.executable, "-c", f"import benchmarks.{name}", cwd=PROJECT).returncode == 0

@@ -6,7 +6,7 @@ from staygpu_exporter.model.grant import CONTROL_NODE
 from staygpu_exporter.model.job import Job, Wanted
 from staygpu_exporter.observe.observations import SILENT_LOAD, Observations
 
-_GUARDED_SLOWDOWN = 20  # a guarded container is probed this many times less often
+GUARDED_SLOWDOWN = 20  # a guarded container is probed this many times less often
 _LEAST_GAP = 1.0  # so that a flood of forged lines is no flood of probes
 _UNSETTLED_GAP = 15.0
 _API_IDLE_GAP = 60.0  # each poll adds a line to the server's log
@@ -56,7 +56,7 @@ class Schedule:
             return True
         if interval := observed.settings.probe_interval:
             is_open = observed.access.probe and not (observed.access.failed or observed.access.probe.is_unanswered)
-            interval *= _GUARDED_SLOWDOWN if observed.watchdog.guarded and is_open else 1
+            interval *= GUARDED_SLOWDOWN if observed.watchdog.guarded and is_open else 1
             return self.probed_at < max(self.upset_at, observed.changed_at) or waited >= interval
         return bool(observed.access.denied or observed.logged_loss) and waited >= _UNSETTLED_GAP
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import pynvml
 
+_ORPHANED_AFTER = 3600  # Docker may lose its input without closing it, if it restarts under running containers
 _MOST_EVENTS = 100
 _MOST_FILES = 4096
 
@@ -133,7 +134,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     session = None
     while True:
-        if arguments := requests.get().split():
+        if arguments := requests.get(timeout=_ORPHANED_AFTER).split():
             print(json.dumps(_nvidia_smi(arguments)), flush=True)
             continue
         try:
