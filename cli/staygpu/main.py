@@ -78,6 +78,8 @@ def main() -> None:
     except click.ClickException as error:
         hint = f" See `{error.ctx.command_path} --help`." if isinstance(error, click.UsageError) and error.ctx else ""
         message, *example = " ".join(error.format_message().split()).partition("Write it ")
+        if isinstance(error, click.UsageError):  # the rest of a misplaced URL can follow a space
+            message = re.sub(r"://.*?(?=' is | cannot |$)", "://...", message)
         click.echo(f"staygpu: {_URL.sub(_without_secrets, message)}{''.join(example)}{hint}", err=True)
         sys.exit(error.exit_code)
     except click.Abort:

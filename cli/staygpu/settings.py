@@ -62,6 +62,14 @@ class _Listed(click.ParamType):
         return [item.strip() for item in rv.split(",") if item.strip()]
 
 
+class _Urls(click.types.StringParamType):
+    name = "url"
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """click would split at a space, which may be a password's."""
+        return [rv]
+
+
 class _Name(_Listed):
     name = "name"
 
@@ -140,9 +148,7 @@ state_dir_flag = flag(
     show_default="~/.local/state/staygpu",
 )
 notify_flags = together(
-    flag(
-        "--notify", "An Apprise URL to notify, such as ntfys://ntfy.sh/TOPIC. Repeatable.", metavar="URL", multiple=True
-    ),
+    flag("--notify", "An Apprise URL, such as ntfys://ntfy.sh/TOPIC. Repeatable.", type=_Urls(), multiple=True),
     flag("--notify-file", "A file with one such URL on each line.", metavar="PATH"),
 )
 target_flags = together(

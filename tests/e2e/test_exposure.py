@@ -81,15 +81,16 @@ def test_on_docker_with_systemd_each_verdict_is_right_and_each_fix_holds(guest, 
     assert survivors(guest, "fixed", "composed") == {"fixed", "composed"}
     assert ["Not exposed" in text for text in doctor(guest, "fixed", "composed").values()] == [True, True]
 
-    path = re.search(r"/etc/systemd/\S+\.conf", said["hook"])[0]
-    drop_in = re.search(r"\[Service\].*?(?= Run those)", said["hook"])[0].replace(" Exec", "\nExec")
+    path = re.search(r"/etc/systemd/\S+\.service", said["hook"])[0]
+    unit = re.sub(r" (?=\[|[A-Z]\w+=)", "\n", re.search(r"\[Unit\].*?(?= Then run)", said["hook"])[0])
+    enable = re.search(r"`sudo (systemctl enable .*?)`", said["hook"])[1]
     try:
         assert running_after_a_boot(guest) == [], "without its first step, the fix keeps the server down"
-        guest.run("sh", "-c", 'mkdir -p "${0%/*}" && echo "$1" >"$0" && systemctl daemon-reload', path, drop_in)
+        guest.run("sh", "-c", f'echo "$1" >"$0" && {enable} && systemctl daemon-reload', path, unit)  # as a boot does
         assert running_after_a_boot(guest) == ["composed", "fixed"]
         assert survivors(guest, "fixed", "composed") == {"fixed", "composed"}
     finally:
-        guest.run("sh", "-c", 'rm -f "$0"; systemctl daemon-reload; systemctl restart card', path)
+        guest.run("sh", "-c", 'systemctl disable gpu-setup; rm -f "$0"; systemctl restart card', path)
 
 
 def running_after_a_boot(guest):

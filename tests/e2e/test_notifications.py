@@ -98,6 +98,8 @@ def test_a_file_as_people_save_it(receiver, tmp_path, monkeypatch, encoding):
         (["run", "--watch", f"https://discord.com/api/webhooks/1/{SECRET}"], "--watch"),
         (["run", "--api-url", f"box=http://user:12/{SECRET}@127.0.0.1"], "%2F"),
         (["run", "--api-url", f"box=http://user:{SECRET}/a@127.0.0.1"], "%2F"),
+        (["run", f"mailto://user:abcd {SECRET} efgh@example.com"], "unexpected extra argument"),
+        (["run", "--mode", f"https://{SECRET}.example.com"], "is not one of"),
         (["status", "--url", f"tgram://{SECRET}/1"], "is not an address"),
         (["diagnose", f"ntfy://{SECRET}"], "cannot read"),
     ],
@@ -120,6 +122,14 @@ def test_with_a_mistake_in_one_url_it_runs_and_warns_through_the_others(receiver
     until(lambda: receiver.counts() == {1})
     assert sum(warning.startswith("Notifications: ") for warning in sidecar.status()["warnings"]) == 1
     assert SECRET not in sidecar.text() + str(sidecar.status())
+
+
+@pytest.mark.parametrize("joined", ["{good} --notify=ntfy.sh/{secret}", "{good},tgram:/{secret}"])
+def test_a_mistyped_url_is_not_taken_for_a_part_of_the_one_before_it(receiver, joined):
+    good = ",".join(receiver.urls)
+    done = run(STAYGPU, "notify-test", *f"--notify={joined.format(good=good, secret=SECRET)}".split(), check=False)
+    assert done.stdout.count(": sent.") == 3
+    assert "URL 4 of --notify is not one URL" in done.stdout
 
 
 def test_an_incident_is_told_twice_across_an_outage_and_restarts_of_the_sidecar(lab, receiver, start):

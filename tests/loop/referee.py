@@ -93,7 +93,12 @@ class Referee:
             self.misdeeds.append("a restart of a server that has its GPU")
         elif kind == "restart" and now - self._idle_at > _LAST_INSTANT and not self.slow_runners:
             self.misdeeds.append("a restart that cut a request, though nothing was slow")
-        elif kind == "unload" and model and not model.is_slow and now - self._slow_at.get(name, 0) > PERIOD:
+        elif (
+            kind == "unload"
+            and model
+            and not (model.is_slow or model.fell_in_a_loss)
+            and now - self._slow_at.get(name, 0) > PERIOD
+        ):
             self.misdeeds.append(f"an unload of {name}, which is where its owner wants it")
         elif kind == "unload" and model and not model.fell_in_a_loss and box.free() + model.vram < _ROOM_FOR_A_MODEL:
             self.misdeeds.append(f"an unload of {name}, for which its card has no room")
@@ -169,7 +174,9 @@ class Referee:
         was_warned = any("had pinned" in message.body for _, message in self.machine.messages)
         if not self.sees_everything:  # a runner's options may then be out of sight
             lost_pins = {name for name in lost_pins if name not in self._with_options}
-        assert not lost_pins or (was_warned and not self.sees_everything), f"2: a remedy took the pin of {lost_pins}"
+        had_no_room = any("has no room for" in entry.detail for entry in rig.report.history.entries)
+        is_excused = was_warned and (had_no_room or not self.sees_everything)
+        assert not lost_pins or is_excused, f"2: a remedy took the pin of {lost_pins}"
         if "forge_a_load" in self.events:
             return
         counted = rig.value("requests_on_cpu_total")

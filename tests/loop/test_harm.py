@@ -5,7 +5,9 @@ import math
 import pytest
 
 from staygpu_exporter.model.readings import HostReading
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import GIB, MIB
+from staygpu_watchdog.remedies.guard.devices import CannotGuardError
 from staygpu_watchdog.store.pause import Pause, write_pause
 from tests.loop.ollama import CORES, ROCM
 
@@ -77,6 +79,28 @@ def test_a_restart_leaves_out_a_model_that_would_evict_a_pinned_one_and_says_so_
     assert "no room for second" in next(line["caveat"] for line in lines if line["event"] == "Restarting it.")
 
 
+def test_a_model_that_the_server_evicts_all_the_same_is_not_said_to_be_back(machine, watch):
+    box = crowded(machine, pinned=False)
+    machine.held, box.room = 0, 2 * GIB  # it finds less room than NVML shows
+    rig = watch()
+    assert box.evicted == ["first"]
+    assert "Could not reload first: the server unloaded it" in rig.container()["attempts"][0]["detail"]
+
+
+@pytest.mark.usefixtures("remedy")
+@pytest.mark.parametrize("card", ["has no figures", "is just large enough"])
+def test_models_that_fitted_together_are_brought_back_together(machine, watch, card):
+    box, read = machine.add(), machine.read
+    if card == "has no figures":
+        machine.read = lambda watched: replace(read(watched), gpus=())
+    machine.held = int(14.9 * GIB)
+    box.load("first", pinned=True)
+    box.lost = True
+    box.load("second", pinned=True)
+    watch().run(60)
+    assert [(model.vram, model.pinned) for model in box.models.values()] == [(4 * GIB, True)] * 2
+
+
 def test_a_restart_that_would_cost_a_pin_waits_for_room(machine, watch):
     box = crowded(machine, pinned=True)
     rig = watch().run(900)
@@ -132,15 +156,24 @@ def test_a_new_sidecar_gives_the_pin_back_too_once_a_pause_has_ended(machine, wa
 
 
 @pytest.mark.usefixtures("remedy")
-@pytest.mark.parametrize("wish", ["another context", "an unload", "a later reload"])
-def test_a_pin_that_its_owner_ends_stays_ended(machine, watch, wish):
+@pytest.mark.parametrize("load", [{"context": 4096}, {"keep_alive": 600, "num_thread": 3}, {"num_gpu": 0}], ids=str)
+def test_a_pin_that_a_request_ends_on_purpose_stays_ended(machine, watch, load):
     box, rig = fallen(machine, pinned=True), watch()
-    if wish == "an unload":
-        box.models.clear()
-    elif wish == "a later reload":
-        box.ask()
+    box.load(**load)
+    runner = box.models["tiny"]
+    rig.run(60)
+    assert box.models["tiny"] is runner
+    assert not runner.pinned
+
+
+@pytest.mark.usefixtures("remedy")
+@pytest.mark.parametrize("before", ["an unload", "an unload during a pause", "a request"])
+def test_only_the_first_request_after_a_remedy_can_have_its_pin_put_back(machine, watch, tmp_path, before):
+    box, rig = fallen(machine, pinned=True), watch()
+    write_pause(tmp_path, Pause(machine.clock.now() + 40 * ("pause" in before)), machine.clock)
+    box.ask() if before == "a request" else box.models.clear()
     rig.run(30)
-    box.ask(context=4096) if wish == "another context" else box.ask(num_thread=3)
+    box.ask(num_thread=3)
     rig.run(60)
     assert not box.models["tiny"].pinned
 
@@ -241,6 +274,20 @@ def test_a_card_that_an_admin_withdrew_is_neither_granted_nor_restarted_for(mach
     assert "withdrawn" in seen["findings"][0]["advice"]
     box.start()
     assert rig.run(30).value("container_guarded") == 1
+
+
+def test_one_lasting_error_does_not_end_the_reading_of_systemds_list(machine, rig_of):
+    def systemd(*arguments, apply):
+        if errors:
+            raise errors.pop()
+        return machine.systemd(*arguments, apply=apply)
+
+    machine.guard, box, errors = systemd, machine.add(), []
+    rig = rig_of().run(30)
+    errors.append(CannotGuardError("not now"))
+    rig.run(60)
+    box.guarded, box.lost = False, True
+    assert (rig.run(600).held(), box.starts) == ("not_restartable", 1)
 
 
 def test_a_mistake_in_one_url_is_shown_and_told_once_through_the_others(machine, watch):

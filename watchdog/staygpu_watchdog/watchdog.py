@@ -58,7 +58,7 @@ class Watchdog:
         watched = (seen.container for seen in snapshot.assessments)
         guards = {each.name: self._guarding[each.run] for each in watched if each.run in self._guarding}
         decisions = self._decide_all(snapshot, shared)
-        self._keep_alives.step(snapshot, lambda each: not (veto(each) or journal.contents.open_attempt(each.name)))
+        self._keep_alives.step(snapshot, lambda container: not veto(container))
         own = self._decide_own(snapshot, decisions, shared)
         report = Report(
             mode=self._limits.mode,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from staygpu.notify.sender import Destination, send
@@ -12,7 +13,7 @@ from staygpu_exporter.text import plain
 
 _MOST_URLS, _LARGEST_FILE = 10, 2**16
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9]{1,19}(?=://)"
-_BETWEEN_URLS = re.compile(rf"[,;|\s\"']+(?={_SCHEME})")  # a URL may have commas of its own
+_BETWEEN_URLS = re.compile(rf"[,;|\s\"']+(?={_SCHEME})|[,;|](?:\s+|(?=[a-zA-Z]\w*:/))")  # a URL may have commas too
 _EXAMPLE = "Write it as Apprise does, like ntfys://ntfy.sh/TOPIC"
 
 
@@ -22,7 +23,7 @@ class Destinations(Value):
 
 
 def read_destinations(values: Sequence[str], file: str | None) -> Destinations:
-    urls = [(f"URL {number} of --notify", url) for number, url in enumerate(_split(" ".join(values)), 1)]
+    urls = [(f"URL {number} of --notify", url) for number, url in enumerate(chain(*map(_split, values)), 1)]
     usable, problems = {}, []
     try:
         for number, line in enumerate(_lines(file) if file else (), 1):

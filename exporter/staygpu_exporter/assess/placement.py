@@ -14,7 +14,7 @@ _POLLED_WITHIN = 60
 
 
 def place_models(observed: Observations, now: float) -> tuple[Model, ...]:
-    return with_room([_place(each, observed, now) for each in evidence_of_models(observed, now)], observed.room)
+    return with_room([_place(each, observed, now) for each in evidence_of_models(observed, now)], observed)
 
 
 def _where(evidence: Evidence, *, wants_the_cpu: bool) -> Placement:

@@ -27,7 +27,8 @@ _READ_COUNTERS = (
     "counts; sleep 1; counts"
 )
 _MOST_MODELS = 64
-_PROBE_TIMEOUT = 25
+_EXEC_TIMEOUT = 25
+_FORWARDING_LASTS = 10
 
 
 class Sources(Value, kw_only=True):
@@ -49,21 +50,11 @@ class RunSources:
         self._clients: frozenset[str] = frozenset()
         self._call: Call | None = None
         self._notes: dict[str, Any] = {}
-        self._probe_retry, self._probe_problem = Backoff(first=10, longest=900), ""
+        self._exec_retry, self._exec_error = Backoff(first=10, longest=900), SourceError()
+        self._forwarding_until = 0.0
 
     def probe(self, container: Container, *, every_node: bool) -> Reading:
-        """Docker cannot remove an exec that hangs or was never started, so such probes back off."""
-        at = self._clock.now()
-        if at < self._probe_retry.due:
-            raise SourceError(self._probe_problem)
-        try:
-            output = self._runtime.execute(container, probe_script(every_node=every_node), _PROBE_TIMEOUT)
-        except SourceError as error:
-            self._probe_problem = str(error)
-            if isinstance(error, ForbiddenError) or self._clock.now() - at > _PROBE_TIMEOUT - 1:
-                self._probe_retry.fail(self._clock.now())
-            raise
-        self._probe_retry.reset()
+        at, output = self._clock.now(), self._execute(container, probe_script(every_node=every_node))
         return ProbeReading(container.run, read_probe(output, at, container.grant.user_mounts))
 
     def poll(self, container: Container) -> ApiReading:
@@ -102,13 +93,30 @@ class RunSources:
 
     def _why_waiting(self, container: Container) -> str | None:
         """A request that another host answers moves no counter. Only its two connections show it."""
-        with suppress(ForbiddenError):
-            now = read_connections(self._runtime.execute(container, LIST_CONNECTIONS))
-            before, self._clients = self._clients, now.clients
-            if now.clients and now.has_upstream and container.engine.api and container.engine.api.forwards:
-                return "it may be passing a request on to a remote model"
-            return "a client has just connected" if now.clients - before else None
-        return None
+        if self._clock.now() >= self._forwarding_until:
+            try:
+                found = read_connections(self._execute(container, LIST_CONNECTIONS), container.api_port)
+            except ForbiddenError:
+                return None
+            before, self._clients = self._clients, found.clients
+            if not (found.clients and found.has_upstream and container.engine.api and container.engine.api.forwards):
+                return "a client has just connected" if found.clients - before else None
+            self._forwarding_until = self._clock.now() + _FORWARDING_LASTS
+        return "it may be passing a request on to a remote model"
+
+    def _execute(self, container: Container, script: str) -> str:
+        """Docker cannot remove an exec that hangs or was never started, so after such a one the next must wait."""
+        if (at := self._clock.now()) < self._exec_retry.due:
+            raise type(self._exec_error)(*self._exec_error.args)
+        try:
+            output = self._runtime.execute(container, script, _EXEC_TIMEOUT)
+        except SourceError as error:
+            if isinstance(error, ForbiddenError) or self._clock.now() - at > _EXEC_TIMEOUT - 1:
+                self._exec_error = type(error)(*error.args)
+                self._exec_retry.fail(self._clock.now())
+            raise
+        self._exec_retry.reset()
+        return output
 
     def _usage(self, container: Container) -> Usage:
         return self._sources.driver.usage(container) or self._runtime.usage(container)

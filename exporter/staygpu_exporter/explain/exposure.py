@@ -31,6 +31,15 @@ _WSL = Exposure(
 )
 _MAKE_NODES = ("nvidia-smi", "nvidia-modprobe -u -c=0")
 _WRITE_CDI_FILE = "nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml"
+# Rootless containers start with the users' sessions.
+_UNIT = """
+  [Unit]
+  Before=docker.service snap.docker.dockerd.service
+  Before=podman-restart.service systemd-user-sessions.service
+  [Service]
+  Type=oneshot{}
+  [Install]
+  WantedBy=multi-user.target docker.service"""
 _FIRST = "To prevent the loss for good, first have the host set the GPU up before containers start at boot. Only then"
 
 
@@ -92,13 +101,13 @@ def _by_naming(hooked: frozenset[str] | None, platform: Platform) -> tuple[str, 
 
 def _at_boot(platform: Platform, *commands: str) -> str:
     """Not an order after nvidia-cdi-refresh.service, which with toolkit 1.19.0 is a cycle that stops Docker."""
-    lines = "".join(f"\n  ExecStartPre=-timeout 60 {command}" for command in commands)
-    quadlet = " A container that a Quadlet starts needs the same lines in its own file." * (platform.name == "podman")
+    unit = _UNIT.format("".join(f"\n  ExecStart=-timeout 60 {command}" for command in commands))
+    quadlet = " A Quadlet needs `After=gpu-setup.service` in its own file." * (platform.name == "podman")
     return (
         "A container does not start without its GPU's nodes or its CDI file, and just after a boot both can be "
-        f"missing. So put this into /etc/systemd/system/{platform.unit}.d/nvidia.conf:\n  [Service]{lines}\n"
-        "Run those commands as root now too, and check that each works. Without systemd, put them into the script that "
-        f"starts the containers.{quadlet}"
+        f"missing. So put this into /etc/systemd/system/gpu-setup.service:{unit}\n"
+        "Then run `sudo systemctl enable --no-reload gpu-setup`. Run those commands as root now too, and check that "
+        f"each works. Without systemd, put them into the script that starts the containers.{quadlet}"
     )
 
 

@@ -19,7 +19,6 @@ class Platform(Value, kw_only=True):
     cgroup_driver: str = ""
     cgroup_version: str = ""
     has_cdi_gpus: bool = False  # the daemon has found NVIDIA's CDI file
-    unit: str = "docker.service"  # that starts the containers at boot
     wsl: bool = False
 
 

@@ -40,9 +40,9 @@ class Room:
         """What they would have free if nothing ran on them. The driver keeps some of each card for itself."""
         return sum((gpu.memory_free or 0) + (gpu.memory_used or 0) for gpu in self.cards)
 
-    def needed_for(self, need: int) -> int:
+    def needed_for(self, need: int, margin: float = _MARGIN) -> int:
         """The free VRAM with which a model that needs that much is sure to fit."""
-        return int(need * _MARGIN) + _EACH_FURTHER_CARD * len(self.cards[1:])
+        return int(need * margin) + _EACH_FURTHER_CARD * len(self.cards[1:])
 
     def free_since(self, size: int) -> float | None:
         """The time from which at least that much has been free. None if it is not free now."""

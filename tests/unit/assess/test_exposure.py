@@ -34,7 +34,7 @@ def test_without_a_working_cdi_the_fix_names_every_card(platform):
 def test_with_cdi_the_fix_keeps_its_cards_and_writes_the_file_before_docker_starts():
     found = exposure(cards=("1",), version=(28, 2), has_cdi_gpus=True)
     assert "`--device nvidia.com/gpu=1`" in found.permanent_fix
-    assert "ExecStartPre=-timeout 60 nvidia-ctk cdi generate" in found.steps
+    assert "ExecStart=-timeout 60 nvidia-ctk cdi generate" in found.steps
 
 
 def test_from_docker_29_2_gpus_stays_so_that_a_missing_cdi_file_stops_nothing():
@@ -43,10 +43,9 @@ def test_from_docker_29_2_gpus_stays_so_that_a_missing_cdi_file_stops_nothing():
     assert "--device" not in found.permanent_fix + found.steps
 
 
-def test_a_request_for_the_hook_by_name_gets_its_nodes_named_and_the_snap_its_own_unit():
-    found = exposure(version=(29, 2), driver="nvidia.runtime-hook", unit="snap.docker.dockerd.service")
+def test_a_request_for_the_hook_by_name_gets_its_nodes_named():
+    found = exposure(version=(29, 2), driver="nvidia.runtime-hook")
     assert "--device /dev/nvidiactl" in found.permanent_fix
-    assert "/snap.docker.dockerd.service.d/" in found.steps
 
 
 @pytest.mark.parametrize("facts", [{"wsl": True}, {"probe": Probe(Access.CANNOT_TELL, has_no_nodes=True)}])

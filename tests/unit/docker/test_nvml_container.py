@@ -1,5 +1,8 @@
 """How the container that reads NVML asks for the GPU, and what its failure to start says."""
 
+import json
+import time
+
 import pytest
 
 from staygpu_exporter.gpus.nvidia.nvml import Nvml
@@ -49,3 +52,26 @@ def test_a_failure_to_start_is_a_reading_and_is_not_tried_again_at_once(error, c
     tries, nvml = [], Nvml(start)
     assert [nvml.read().host.driver_fault for _ in range(3)] == [cause] * 3
     assert len(tries) == 1
+
+
+def test_containers_that_each_answer_only_once_are_started_ever_more_seldom(monkeypatch):
+    class AnswersOnce:
+        def __init__(self):
+            starts.append(self)
+            self.answers = [json.dumps(answer)]
+
+        def ask(self, *_):
+            if not self.answers:
+                raise TimeoutError
+            return self.answers.pop()
+
+        def end(self):
+            return True
+
+    card = {"uuid": "GPU-1", "index": 0, "name": "Card", "driver": "570"}
+    answer = {"gpus": [card], "error": None, "own_access_lost": False, "xids": [], "processes": {}}
+    starts, nvml = [], Nvml(AnswersOnce)
+    for now in range(0, 3600, 5):
+        monkeypatch.setattr(time, "monotonic", lambda now=now: now)
+        nvml.read()
+    assert 10 < len(starts) < 20

@@ -12,7 +12,7 @@ from staygpu_exporter.model.grant import Grant, Mount
 from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.model.value import replace
 from staygpu_watchdog.remedies.guard import systemd
-from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError, devices_to_allow
+from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError, devices_to_allow, is_listed
 
 MAJORS = {"nvidia-uvm": 511}
 USUAL = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia1")
@@ -89,6 +89,12 @@ def test_a_container_that_can_mount_waits_for_nvml_to_name_its_cards():
 def test_a_file_system_under_dev_is_no_device(mount):
     given = replace(grant(), mounts=(*grant().mounts, mount))
     assert devices_to_allow(given, MAJORS) == devices_to_allow(grant(), MAJORS)
+
+
+@pytest.mark.parametrize(("gone", "is_whole"), [(None, True), ("195:1", False), ("236:0", False)])
+def test_a_list_stays_whole_when_nvidia_uvm_gets_another_major(gone, is_whole):
+    allowed = {"/dev/char/5:0", *devices_to_allow(grant(), {"nvidia-uvm": 236})} - {f"/dev/char/{gone}"}
+    assert is_listed(allowed, grant(), ()) is is_whole
 
 
 def test_without_the_major_of_nvidia_uvm_it_sends_no_partial_list():

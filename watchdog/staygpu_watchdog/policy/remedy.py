@@ -35,7 +35,7 @@ def _choose(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
         why = "--move-back-after is 0" if not limits.move_back_after else "This server cannot unload a model"
         return Decision(f"{why}, so staygpu leaves the model where it is.")
     if fault.remedy is Remedy.MOVE_BACK and all(each.lacks_room for each in seen.models if each.name in fault.models):
-        why = f"Loading {listed(fault.models)} again now might push another model off the card. Free some VRAM first."
+        why = f"Loading {listed(fault.models)} again might push another model off the card. Free VRAM, or unload one."
         return Decision(why, hazard=why)
     if fault.remedy is Remedy.MOVE_BACK:
         move = decide_move(seen, fault, situation, limits)

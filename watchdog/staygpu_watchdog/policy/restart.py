@@ -10,7 +10,7 @@ from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.value import replace
-from staygpu_exporter.model.vocabulary import State
+from staygpu_exporter.model.vocabulary import ON_GPU, State
 from staygpu_exporter.text import duration_text, listed
 from staygpu_watchdog.attempt import Outcome
 from staygpu_watchdog.policy.budget import over_budget, restart_backoff
@@ -63,8 +63,10 @@ def why_not_restartable(container: Container) -> str | None:
 
 
 def _would_unpin(seen: Assessment) -> str | None:
-    if names := [model.name for model in seen.models if model.lacks_room and model.pinned]:
-        return f"After a restart the pinned {listed(names)} might not fit beside the other models. Free some VRAM."
+    """With no model on the GPU, a restart that brings some back is the lesser harm, and says which it leaves out."""
+    names = [model.name for model in seen.models if model.lacks_room and model.pinned]
+    if names and any(model.placement in ON_GPU for model in seen.models):
+        return f"After a restart the pinned {listed(names)} might not fit. Free some VRAM, or unload a model."
     return None
 
 

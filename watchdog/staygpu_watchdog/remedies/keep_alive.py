@@ -44,14 +44,14 @@ class KeepAlives:
         self.polls = set()
         if not snapshot.listing or snapshot.listing.problem:
             return
-        runs = {seen.container.run: seen for seen in snapshot.assessments}
-        for kept in self._journal.contents.kept:
+        runs, journal = {seen.container.run: seen for seen in snapshot.assessments}, self._journal.contents
+        for kept in journal.kept:
             if (seen := runs.get(kept.run)) is None:
                 self._put(kept, None)
-            elif may_act(seen.container) and not self._jobs.is_running("keep", kept.run):
-                self._tend(kept, seen)
+            elif not (self._jobs.is_running("keep", kept.run) or journal.open_attempt(seen.container.name)):
+                self._tend(kept, seen, may_act=may_act(seen.container))
 
-    def _tend(self, kept: Kept, seen: Assessment) -> None:
+    def _tend(self, kept: Kept, seen: Assessment, *, may_act: bool) -> None:
         model = next((each for each in seen.models if each.name == kept.model.name), None)
         if seen.models_at <= kept.at + _OWN_LOAD_SHOWS_WITHIN:
             self.polls |= set() if seen.sources.get("api") else {seen.container.name}
@@ -62,7 +62,8 @@ class KeepAlives:
             if model.used_after > kept.at + _OWN_LOAD_SHOWS_WITHIN:
                 self._put(kept, None)
         elif model and model.loaded_at > kept.at and _is_as_before(model, kept.model):
-            self._repair(kept, model, seen.container)
+            if may_act and seen.has_gpu is not False and not model.lacks_room:
+                self._repair(kept, model, seen.container)
         else:  # its owner has unloaded it, or has asked for something else
             self._put(kept, None)
 
@@ -91,4 +92,6 @@ class KeepAlives:
 
 def _is_as_before(model: Model, before: Reload) -> bool:
     """So without the remedy, this request would have found its runner."""
-    return model.reload_context == before.context and before.options.named.items() <= model.options.named.items()
+    has_its_options = before.options.named.items() <= model.options.named.items()
+    has_a_new_wish = model.keep_alive is not None or not model.meant_for_the_gpu
+    return model.reload_context == before.context and has_its_options and not has_a_new_wish

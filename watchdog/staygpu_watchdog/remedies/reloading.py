@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from staygpu_exporter.model.container import Connect, Container
 from staygpu_exporter.model.engine import Reload
@@ -43,6 +44,10 @@ def load(models: Sequence[Reload], container: Container, connect: Connect) -> di
             else:
                 results[model.name] = None
                 break
+    with suppress(SourceError):  # the room was only an estimate
+        if api and len(results) > 1:
+            gone = results.keys() - {model.name for model in api.loaded_models(call, {})}
+            results |= {name: results[name] or SourceError("the server unloaded it for another model") for name in gone}
     return results
 
 

@@ -17,6 +17,7 @@ from staygpu_exporter.model.value import Value, replace
 
 _FIRST_DEADLINE = 15.0  # without persistence mode, the driver sets each card up first
 _DEADLINE = 4.0
+_PROVEN_AFTER = 60  # or containers that each answer once would be started without a pause
 _NOT_LOADED, _LIBRARY_NOT_FOUND, _MISMATCH = 9, 12, 18
 _ERRORS = {
     _NOT_LOADED: ("the NVIDIA driver is not loaded on the host", Cause.DRIVER_FAULT),
@@ -50,7 +51,7 @@ class Nvml:
         self._start, self._is_apart = start_a_container or ChildProcess, start_a_container is not None
         self._child: Child | None = None
         self._abandoned: Child | None = None
-        self._failure = NvmlReading(HostReading())
+        self._failure, self._started_at = NvmlReading(HostReading()), 0.0
         self.retry = Backoff(first=2, longest=300) if self._is_apart else Backoff(first=1, longest=15)
 
     def read(self) -> NvmlReading:
@@ -83,7 +84,8 @@ class Nvml:
         host = HostReading(gpus=gpus, xids=tuple((uuid, xid) for uuid, xid in answer["xids"]), own_access_lost=own_loss)
         problem, fault = _ERRORS.get(error, (f"NVML gave error {error}" if error else "NVML lists no GPU", None))
         if gpus:
-            self.retry.reset()
+            if not self._is_apart or time.monotonic() - self._started_at > _PROVEN_AFTER:
+                self.retry.reset()
             host = replace(host, broken_card=problem if fault else None)
             held = answer["processes"].items()
             return NvmlReading(host, {gpu: by and {int(pid): size for pid, size in by.items()} for gpu, by in held})
@@ -95,7 +97,8 @@ class Nvml:
 
     def _ask(self) -> Any:
         deadline = _DEADLINE if self._child else _FIRST_DEADLINE
-        self._child = self._child or self._start()
+        if not self._child:
+            self._child, self._started_at = self._start(), time.monotonic()
         return json.loads(self._child.ask(b"\n", deadline))
 
     def _fail(self, host: HostReading) -> NvmlReading:

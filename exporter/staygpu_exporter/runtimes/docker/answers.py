@@ -171,7 +171,6 @@ class Info(_Answer):
     name: str = ""
     cgroup_driver: str = ""
     cgroup_version: str = ""
-    docker_root_dir: str = ""
     kernel_version: str = ""
     discovered_devices: tuple[Named, ...] = ()
 

@@ -74,11 +74,8 @@ class DockerRuntime:
         with suppress(ForbiddenError):
             version = self._api.get("/version", Version)
             info = self._api.get("/info", Info)
-        is_podman = any("Podman" in part.name for part in version.components)
-        unit = "snap.docker.dockerd.service" if info.docker_root_dir.startswith("/var/snap/") else "docker.service"
         return Platform(
-            name="podman" if is_podman else "docker",
-            unit="podman-restart.service" if is_podman else unit,
+            name="podman" if any("Podman" in part.name for part in version.components) else "docker",
             wsl="microsoft" in info.kernel_version.lower(),
             host=info.name,
             version=version_in(version.version),

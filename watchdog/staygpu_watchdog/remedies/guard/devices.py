@@ -12,7 +12,7 @@ from staygpu_exporter.model.grant import CARD_NODE, CONTROL_NODE, GPU_NODES, Gra
 from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.text import plain
 
-_NVIDIA_MAJOR, _DRI_MAJOR = 195, 226
+_NVIDIA_MAJOR, _DRI_MAJOR, _LEAST_DYNAMIC_MAJOR = 195, 226, 234
 _DRI_NODE = re.compile(r"/dev/dri/(?:card|renderD)(\d{1,3})")
 _OF_THE_RUNTIME = re.compile(r"/dev/((pts|shm|mqueue)(/.*)?|console|ptmx|null|zero|full|u?random|tty|termination-log)")
 _MAY_HAVE_MOUNTED = "it could have mounted {} itself; drop its SYS_ADMIN and its `unconfined` options"
@@ -47,6 +47,13 @@ def devices_to_allow(grant: Grant, majors: Mapping[str, int], gpus: Sequence[Gpu
     if grant.can_mount and any(map(_DRI_NODE.fullmatch, devices)):
         raise CannotGuardError(f"{_MAY_HAVE_MOUNTED.format('a node of /dev/dri')}, or use the permanent fix")
     return sorted(f"/dev/char/{major}:{minor}" for major, minor in devices.values())
+
+
+def is_listed(allowed: Set[str], grant: Grant, gpus: Sequence[Gpu]) -> bool:
+    """Whether systemd's list has all of them. nvidia-uvm may have got another major since, which takes none off it."""
+    numbers = (int(found[1]) for device in allowed if (found := re.fullmatch(r"/dev/char/(\d+):0", device)))
+    majors = {max(major, _LEAST_DYNAMIC_MAJOR) for major in (0, *numbers)}
+    return any(set(devices_to_allow(grant, {"nvidia-uvm": major}, gpus)) <= allowed for major in majors)
 
 
 def _check_cards(mounted: Set[str], asked: Sequence[str], gpus: Sequence[Gpu], *, can_mount: bool) -> None:

@@ -184,7 +184,7 @@ class Guards:
         return True
 
     def _failed(self, container: Container, state: _Run, error: SourceError, *, counts: bool) -> None:
-        lasting = isinstance(error, CannotGuardError)
+        lasting = isinstance(error, CannotGuardError) and container.run not in self._journal.contents.guarded
         state.retry.fail(math.inf if lasting else self._clock.now())
         if not state.problem:
             state.patient_until = self._clock.now() + (_PATIENCE if isinstance(error, BusError) else 0)

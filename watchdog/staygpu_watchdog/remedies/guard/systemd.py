@@ -16,7 +16,7 @@ from staygpu_exporter.model.errors import ForbiddenError, SourceError
 from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.text import plain
 from staygpu_exporter.web_client import reason_for
-from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError, devices_to_allow
+from staygpu_watchdog.remedies.guard.devices import BusError, CannotGuardError, devices_to_allow, is_listed
 
 _BUS = "/run/dbus/system_bus_socket"
 _PRIVATE = "/run/systemd/private"  # systemd's own socket, for hosts without a bus or whose AppArmor denies it
@@ -31,14 +31,14 @@ def guard_through_systemd(container: Container, gpus: Sequence[Gpu], *, apply: b
     """Whether systemd lists the container's devices. With `apply` it is told of them first. Blocks."""
     if container.grant.mounts is None:
         raise CannotGuardError("staygpu cannot see the container's processes; give staygpu `pid: host`")
-    scope, devices = _scope_of(container), devices_to_allow(container.grant, _majors(), gpus)
+    scope, devices = _scope_of(container), devices_to_allow(container.grant, _majors(), gpus) if apply else []
     if os.geteuid() != 0:
         raise CannotGuardError('systemd obeys only root; run staygpu as `user: "0:0"`')
     refusals = []
     for path in _sockets():
         try:
             with _Connection(path) as systemd:
-                return _guard(systemd, scope, devices, apply=apply)
+                return is_listed(_allow(systemd, scope, devices), container.grant, gpus)
         except FileNotFoundError:
             pass
         except (ForbiddenError, ValueError, OSError) as error:  # jeepney's failed authentication is a ValueError
@@ -50,7 +50,8 @@ def guard_through_systemd(container: Container, gpus: Sequence[Gpu], *, apply: b
     raise SourceError("staygpu has no socket to systemd; mount /run/dbus and /run/systemd into it, read-only")
 
 
-def _guard(systemd: "_Connection", scope: str, devices: Sequence[str], *, apply: bool) -> bool:
+def _allow(systemd: "_Connection", scope: str, devices: Sequence[str]) -> set[str]:
+    """Adds them to the scope's list, and gives that list."""
     unit = Properties(
         DBusAddress(systemd.call(new_method_call(_MANAGER, "GetUnit", "s", (scope,))), _SYSTEMD, f"{_SYSTEMD}.Scope")
     )
@@ -59,11 +60,10 @@ def _guard(systemd: "_Connection", scope: str, devices: Sequence[str], *, apply:
         raise CannotGuardError(
             f"systemd does not restrict its devices (DevicePolicy is {plain(policy)}); use the permanent fix"
         )
-    if apply:
+    if devices:
         rules = [("DeviceAllow", ("a(ss)", [(device, "rw") for device in devices]))]
         systemd.call(new_method_call(_MANAGER, "SetUnitProperties", "sba(sv)", (scope, True, rules)))
-    allowed = {device for device, access in systemd.call(unit.get("DeviceAllow"))[1] if "r" in access and "w" in access}
-    return allowed.issuperset(devices)
+    return {device for device, access in systemd.call(unit.get("DeviceAllow"))[1] if "r" in access and "w" in access}
 
 
 def _majors() -> dict[str, int]:
