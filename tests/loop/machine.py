@@ -155,7 +155,7 @@ class Machine(Restarter):
         return self.discovery
 
     def systemd(self, container, _gpus, *, apply):
-        server = self.named(container)
+        server = self._in_its_run(container)
         if apply:
             self.note_remedy("guard", server)
             server.guarded, server.lost = True, server.starts_lost

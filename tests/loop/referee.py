@@ -109,7 +109,8 @@ class Referee:
     def check(self, rig):
         now, box = self.clock.uptime, self.box
         assert not self.misdeeds, f"2: {self.misdeeds[0]}"
-        assert not box.evicted, f"2: a remedy evicted {box.evicted}"
+        is_blind = not (self.host.pid_host or self.host.log_driver)  # then it can only say so afterwards
+        assert is_blind or not box.evicted, f"2: a remedy evicted {box.evicted}"
         seen = next(iter(rig.snapshot.assessments), None)
         is_wrong = self._was_slow or (box.lost and not any(model.vram for model in box.models.values()))
         if not (seen and seen.state == "ok" and is_wrong):

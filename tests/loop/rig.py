@@ -40,8 +40,8 @@ class Rig:
         self.loop = Loop(world, Tuning(Limits(**settings), **pace), self.directory, jobs)
         self.step()
 
-    def step(self):
-        pause, clock = self.loop.ask(), self.machine.clock
+    def step(self, least_pause=0):
+        pause, clock = max(self.loop.ask(), least_pause), self.machine.clock
         started, self.pending = self.pending, []
         for key, since, job in started:
             if key[0] in self.hanging or self.machine.blocks(key, clock.uptime - since):

@@ -13,6 +13,7 @@ from tests.loop.rig import Rig
 
 HOUR = 3600
 _LOAD_TAKES = 4
+_CALM_AFTER, _CALM_STEP = 45, 7.5  # while nothing happens, the loop is woken late, which saves most of the steps
 _SETTLES_WITHIN = 2 * HOUR  # a spent budget takes one of them
 
 
@@ -31,6 +32,7 @@ class Simulation:
             keep_alive=300,
         )
         self.clock, self.referee = machine.clock, Referee(host, machine, self.box)
+        self._stirred_at = self.clock.uptime
         self._options = {}  # that each model's client sends
         self._timers = {}  # by what each is for: an uptime, and what happens then
         self.rig = Rig(machine, directory, notify=["phone"], mode="observe" if host.observe else "restart")
@@ -40,6 +42,7 @@ class Simulation:
         self._run(20)
         for wait, event, *arguments in history:
             self._run(wait)
+            self._stirred_at = self.clock.uptime
             self.referee.note_event(event)
             getattr(self, event)(*arguments)
             self.referee.note_truth()
@@ -57,7 +60,8 @@ class Simulation:
     def _run(self, seconds, *, watched=True):
         end = self.clock.uptime + seconds
         while self.clock.uptime < end:
-            self.rig.step() if watched else self.clock.sleep(1)
+            is_calm = self.clock.uptime - self._stirred_at > _CALM_AFTER and end - self.clock.uptime > _CALM_STEP
+            self.rig.step(_CALM_STEP * (is_calm and not self.rig.report.wanted)) if watched else self.clock.sleep(1)
             self._tick()
             self.referee.note_truth(watched=watched)
             if watched:
@@ -66,6 +70,7 @@ class Simulation:
     def _tick(self):
         now, box = self.clock.uptime, self.box
         for key in [key for key, (at, _) in self._timers.items() if at <= now]:
+            self._stirred_at = now
             self._timers.pop(key)[1]()
         for name, model in list(box.models.items()):
             if model.expires <= now and not (model.pinned or box.busy or model.last_lines):
@@ -192,4 +197,5 @@ class Simulation:
 
     def kill_sidecar(self, seconds):
         self._run(seconds, watched=False)
+        self._stirred_at = self.clock.uptime
         self.rig.start()

@@ -64,6 +64,29 @@ def test_a_move_that_would_evict_a_model_waits_for_room(machine, watch, pinned):
     assert box.starts == 1
 
 
+def test_a_move_waits_for_a_load_that_may_take_the_room(machine, watch):
+    box, rig = fallen(machine), watch(max_restarts=0)
+    machine.held, box.lost = 18 * GIB, False
+    box.begin_load("other")
+    rig.run(20)
+    box.end_load("other")
+    rig.run(60)
+    assert (box.evicted, box.posted) == ([], [])
+
+
+def test_without_pid_host_a_load_that_outlasts_the_loss_is_moved_back(machine, watch):
+    machine.pid_host, box = False, machine.add()
+    rig = watch(max_restarts=0)
+    box.lost = True
+    box.begin_load("tiny")
+    rig.run(20)
+    box.lost = False
+    rig.run(20)
+    box.end_load("tiny")
+    rig.run(30)
+    assert box.models["tiny"].vram == 4 * GIB
+
+
 def test_of_two_fallen_models_with_room_for_one_the_pinned_one_is_moved(machine, watch):
     machine.guard, box = machine.systemd, fallen(machine)
     box.load("pinned", pinned=True)
@@ -99,6 +122,15 @@ def test_models_that_fitted_together_are_brought_back_together(machine, watch, c
     box.load("second", pinned=True)
     watch().run(60)
     assert [(model.vram, model.pinned) for model in box.models.values()] == [(4 * GIB, True)] * 2
+
+
+def test_a_pinned_model_that_a_restart_left_out_is_in_the_message_whatever_follows(machine, watch):
+    box = fallen(machine, pinned=True)
+    box.load("other", pinned=True)
+    machine.held = 22 * GIB
+    watch(notify=["phone"]).run(100)
+    assert "no room for other" in machine.messages[0][1].body
+    assert "load any that you had pinned" in machine.messages[0][1].body
 
 
 def test_a_restart_that_would_cost_a_pin_waits_for_room(machine, watch):

@@ -14,6 +14,7 @@ from staygpu_exporter.model.vocabulary import Placement, State
 from staygpu_exporter.text import duration_text, listed, plain, time_text
 from staygpu_watchdog.attempt import Outcome
 from staygpu_watchdog.report import Report
+from staygpu_watchdog.store.history import HistoryEntry
 
 _LONGEST_BODY = 1700  # Discord refuses more than 2,000 characters, the title included
 _THE_REST = "... `staygpu status` and `staygpu history` have the rest."
@@ -49,9 +50,15 @@ def _headline(news: Sequence[News]) -> tuple[str, Kind]:
         return sentence(troubled, "needs you", "need you"), "failure"
     if stopped := [item for item in news if not item.seen or item.seen.state is State.DOWN]:
         return sentence(stopped, "has stopped", "have stopped"), "warning"
-    if doubtful := [item for item in news if _doubt(item)]:
+    if doubtful := [item for item in news if _doubt(item) or _left_undone(item)]:
         return sentence(doubtful, "had an incident, and needs a look", "had incidents, and need a look"), "warning"
     return sentence(news, "is well again", "are well again"), "success"
+
+
+def _left_undone(item: News) -> list[HistoryEntry]:
+    """A later remedy may make up for one that failed, but does not load a model that an earlier one left out."""
+    counted = (entry for entry in item.entries if entry.outcome is Outcome.SUCCESS or entry is item.entries[-1])
+    return [entry for entry in counted if entry.left_undone and (item.is_over or entry.outcome is Outcome.SUCCESS)]
 
 
 def _doubt(item: News) -> str | None:
@@ -59,9 +66,8 @@ def _doubt(item: News) -> str | None:
     seen, last = item.seen, item.entries[-1]
     if seen is None:
         return "The container is gone, or no longer watched."
-    undone = "Check that its models are loaded, and load any that you had pinned." * last.left_undone
-    if seen.state is not State.OK or undone:
-        return f"{undone} Now: {describe(seen)}".strip() if seen.state is not State.OK else undone
+    if seen.state is not State.OK:
+        return f"Now: {describe(seen)}"
     is_cured = last.outcome is Outcome.SUCCESS or seen.container.run != last.incident.run
     is_probed = last.incident.cause is Cause.GPU_ACCESS_LOST
     if not (is_cured or is_probed or any(model.placement is Placement.GPU for model in seen.models)):
@@ -83,6 +89,8 @@ def _story(item: News, report: Report) -> Iterator[str | None]:
     yield f"That happened {times} times." if times > 1 else None
     yield wording.harm(main | harm)
     yield wording.cure(main) if item.is_over or main["remedy"] else None
+    yield from (entry.detail for entry in _left_undone(item) if entry.detail != main["detail"])
+    yield "Check that its models are loaded, and load any that you had pinned." if _left_undone(item) else None
     if seen and decision and seen.faults:
         yield decision.why
         advice = (fault.advise(decision.hazard).removeprefix(decision.why).strip() for fault in seen.faults)
@@ -93,7 +101,7 @@ def _story(item: News, report: Report) -> Iterator[str | None]:
         yield doubt
     elif main["cause"] is Cause.GPU_ACCESS_LOST and (guard := report.guards.get(item.name)) and not guard.holds:
         yield "It can happen again, as the container is not guarded. `staygpu doctor` says how to prevent that."
-    else:
+    elif not _left_undone(item):
         yield "There is nothing for you to do."
 
 

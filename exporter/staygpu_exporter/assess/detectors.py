@@ -36,7 +36,7 @@ def _left_behind_by_a_loss(view: View) -> Iterator[Fault]:
     gpuless = log.server.run.gpuless
     if not restored_at or (gpuless and gpuless.cause is not Cause.GPU_ACCESS_LOST):
         return
-    names = _names([model for model in view.fallen if model.loaded_at <= restored_at])
+    names = _names([model for model in view.fallen if model.began_at <= restored_at])
     started_without = bool(gpuless) and log.first_discovery.found_no_card
     if names or started_without:
         proof = "the container could not open its GPU earlier, and can now"
@@ -125,7 +125,7 @@ def _missed_for_another_reason(view: View) -> Iterator[Fault]:
         awaits_nvml = model.vram is None and observed.runners.at < observed.log.changed_at
         if awaits_a_probe or awaits_nvml or (model.is_listed and observed.served.at < model.loaded_at):
             continue
-        if model.loaded_at <= access.restored_at > 0 or _suggests_an_unseen_loss(model, view):
+        if model.began_at <= access.restored_at > 0 or _suggests_an_unseen_loss(model, view):
             continue
         if model.cause is Cause.GPU_ACCESS_LOST and access.probe:
             detail = f"CUDA found no device for {model.name}, although the container can open the GPU."

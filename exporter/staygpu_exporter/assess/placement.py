@@ -78,6 +78,7 @@ def _place(evidence: Evidence, observed: Observations, now: float) -> Model:
         is_settling=placement is Placement.UNKNOWN and (evidence.is_loading or evidence.is_unread),
         runner_has_ended=runner is None and observed.runners.gone_after.get(served.key, 0) > evidence.loaded_at,
         loaded_at=evidence.loaded_at,
+        began_at=(load and not runner and observed.log.load_began_at.get(load.model)) or evidence.loaded_at,
     )
     return model if load or model.is_as_wished or _meant_the_gpu(model, observed) else replace(model, wish_unknown=True)
 

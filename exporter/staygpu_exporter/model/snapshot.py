@@ -42,6 +42,7 @@ class Model(Value, kw_only=True):
     is_settling: bool = False  # it is loading, or the readings that will place it are on their way
     runner_has_ended: bool = False  # though the API goes on listing it
     loaded_at: float = 0.0  # its runner's start or, failing that, the first sign of it
+    began_at: float = 0.0  # the same, but the start of its load where only the log shows that
 
     @property
     def is_as_wished(self) -> bool:

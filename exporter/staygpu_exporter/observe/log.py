@@ -35,7 +35,8 @@ class LogHistory:
         self.server.run.had_cuda = container.wants_gpu and not engine.logs_loads
         self.problem: str | None = None
         self.has_access_lines = False
-        self.load_ended_at: dict[str | None, float] = {}  # by model, like the next
+        self.load_ended_at: dict[str | None, float] = {}  # by model, like the next two
+        self.load_began_at: dict[str | None, float] = {}
         self.fault_at: dict[str | None, float] = {}
         self._began_at = self.load_line_at = self.unloaded_at = 0.0
         # When staygpu read: any line, a reason to probe, a loss, a load that a loss explains, and a load or an unload.
@@ -86,5 +87,7 @@ class LogHistory:
         counts.loads[timed.load.placement] += 1
         ended_at = self.load_ended_at | {timed.load.model: timed.ended_at}
         self.load_ended_at, self.changed_at = {key: ended_at.get(key, 0) for key in self.server.run.loads}, now
+        began_at = self.load_began_at | {timed.load.model: timed.began_at}
+        self.load_began_at = {key: began_at.get(key, 0) for key in self.server.run.loads}
         if timed.load.fell_back:
             self.fallback_at = self.suspected_at = now

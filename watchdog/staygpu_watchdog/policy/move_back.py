@@ -35,6 +35,8 @@ def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Li
         return hold
     if fault.room_since is not None and (wait := _wait_for_room(seen, fault, situation, limits)):
         return wait
+    if seen.is_settling:  # a load that is under way may take the room
+        return Decision("Checking what is loaded.")
     # After a proven loss every request is slow, so an engine that lets them finish is not waited for.
     is_urgent = fault.cause is Cause.GPU_ACCESS_LOST and not fault.never_restart
     if not (seen.activity.quiet or (is_urgent and api and api.unload_waits)):
