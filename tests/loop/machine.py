@@ -118,6 +118,8 @@ class Machine(Restarter):
             raise SourceError("timed out")
         if not server.has_shell:
             return 'OCI runtime exec failed: exec: "sh": executable file not found in $PATH'
+        if server.lacks_a_card and "/dev/nvidia[0-9]" in script:
+            return "opened /dev/nvidiactl\nsh: /dev/nvidia0: Operation not permitted\nprobed"
         return "sh: /dev/nvidiactl: Operation not permitted\nprobed" if server.lost else "opened /dev/nvidiactl\nprobed"
 
     def connect(self, container):

@@ -95,6 +95,7 @@ class Server:
     is_forwarding: bool = False  # a request to a remote model, which moves no counter
     has_a_client: bool = False  # whose connection is open
     is_withdrawn: bool = False  # an admin has taken a card off systemd's list
+    lacks_a_card: bool = False  # while its control nodes still open
     evicted: list = field(default_factory=list)  # by staygpu's loads
     command: tuple = ()
     log_is_broken: bool = False  # it cannot be opened

@@ -308,6 +308,13 @@ def test_a_card_that_an_admin_withdrew_is_neither_granted_nor_restarted_for(mach
     assert rig.run(30).value("container_guarded") == 1
 
 
+def test_a_container_is_not_ok_when_only_its_card_is_withdrawn(machine, watch):
+    machine.guard, box = machine.systemd, machine.add()
+    rig = watch()
+    box.guarded, box.lacks_a_card = False, True
+    assert rig.run(20).container()["state"] == "at_risk"
+
+
 def test_one_lasting_error_does_not_end_the_reading_of_systemds_list(machine, rig_of):
     def systemd(*arguments, apply):
         if errors:

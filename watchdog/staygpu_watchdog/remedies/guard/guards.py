@@ -114,6 +114,8 @@ class Guards:
             if now >= state.retry.due and (is_unread or now - state.read_at >= _READ_AGAIN_AFTER):
                 self._start(container, state, apply=False)
             if state.listed is False:
+                if probe and not lost and probe.at < state.read_at:  # a routine probe opens no card
+                    self.probes.add(container.name)
                 return Guarding(problem=WITHDRAWN, is_withdrawn=True)
             if is_unread:
                 return trying
