@@ -42,7 +42,7 @@ def test_the_shipped_sidecar_starts_under_a_broken_driver_and_reads_the_card_onc
     assert (details["Mounts"], details["HostConfig"]["NetworkMode"]) == ([], "none")
     lab.script("revoke", first)
     until(lambda: len(now := compose.nvml_containers()) == 1 and now != [first])
-    assert sidecar.value("source_up", source="nvml") == 1
+    sidecar.wait_for("source_up", source="nvml")
     assert lab.docker("inspect", "-f", "{{.RestartCount}}", compose.own) == "0"
 
 

@@ -59,8 +59,8 @@ class Nvml:
             return self._failure
         try:
             answer = self._ask()
-            if answer["own_access_lost"] and self._is_apart and self.close():  # a new container gets the GPU anew
-                answer = self._ask()
+            if answer["own_access_lost"] and self._is_apart and self._has_lasted() and self.close():
+                answer = self._ask()  # a new container gets the GPU anew
         except TimeoutError:
             return self._fail(HostReading(problem="NVML does not answer, so the driver may be stuck", hung=True))
         except SourceError as error:
@@ -70,7 +70,7 @@ class Nvml:
         except (OSError, ValueError):
             return self._fail(HostReading(problem="the process that reads NVML ended"))
         if answer["own_access_lost"] and self._is_apart:
-            return self._fail(HostReading(problem="a new container may not open the GPU, not even to read NVML"))
+            return self._fail(HostReading(problem="the container that reads NVML may not open the GPU"))
         return self._reading_of(answer)
 
     def nvidia_smi(self, *arguments: str) -> str | None:
@@ -84,7 +84,7 @@ class Nvml:
         host = HostReading(gpus=gpus, xids=tuple((uuid, xid) for uuid, xid in answer["xids"]), own_access_lost=own_loss)
         problem, fault = _ERRORS.get(error, (f"NVML gave error {error}" if error else "NVML lists no GPU", None))
         if gpus:
-            if not self._is_apart or time.monotonic() - self._started_at > _PROVEN_AFTER:
+            if not self._is_apart or self._has_lasted():
                 self.retry.reset()
             host = replace(host, broken_card=problem if fault else None)
             held = answer["processes"].items()
@@ -94,6 +94,9 @@ class Nvml:
         if error == _LIBRARY_NOT_FOUND and not self._is_apart:
             return NvmlReading(host, lacks_the_library=True)
         return self._fail(host)
+
+    def _has_lasted(self) -> bool:
+        return time.monotonic() - self._started_at > _PROVEN_AFTER
 
     def _ask(self) -> Any:
         deadline = _DEADLINE if self._child else _FIRST_DEADLINE
