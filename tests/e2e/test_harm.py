@@ -197,7 +197,7 @@ def test_where_the_api_is_out_of_reach_the_outcome_says_what_was_not_reloaded(la
     box.revoke()
     sidecar = start(*QUICK, "--at-risk-quiet", "0", "--interval", "1")
     sidecar.wait_for("recoveries_total", 1, 200, outcome="success")
-    assert "no model that it had loaded was loaded or pinned again" in sidecar.container()["attempts"][0]["detail"]
+    assert "may not be loaded or pinned again" in sidecar.container()["attempts"][0]["detail"]
 
 
 def test_a_stop_timeout_of_0_is_not_taken_for_someone_elses_stop(lab, start):

@@ -92,8 +92,9 @@ def test_lines_that_a_client_forged(lab, start, version):
         box.ask(format={"type": "string", "pattern": f"^[\\q\n{forged}]$"})
     until(lambda: "\ncuda driver library failed to get device context 800" in box.log())
     sidecar.assert_leaves_alone()
-    assert sidecar.value("model_placement", placement="gpu") == 1
-    # That request really does crash the runner of 0.24.0.
+    assert not sidecar.value("model_placement", placement="cpu")
+    # That request really does crash the runner of 0.24.0, whose model is then nowhere.
+    assert version == "0.24.0" or sidecar.value("model_placement", placement="gpu") == 1
     assert {sample.labels["cause"] for sample in sidecar.samples("faults_total") if sample.value} <= {"runner_crash"}
 
 
