@@ -133,6 +133,16 @@ def test_a_pinned_model_that_a_restart_left_out_is_in_the_message_whatever_follo
     assert "load any that you had pinned" in machine.messages[0][1].body
 
 
+@pytest.mark.parametrize("pid_host", [True, False])
+def test_a_model_that_was_partly_on_the_card_takes_all_that_it_needs_after_a_restart(machine, watch, pid_host):
+    machine.pid_host, machine.held, box = pid_host, 22 * GIB, machine.add()
+    box.load("first", pinned=True)
+    machine.held, box.lost = 17 * GIB, True
+    box.load("second")
+    watch()
+    assert (box.starts, box.evicted, list(box.models)) == (2, [], ["first"])
+
+
 def test_a_restart_that_would_cost_a_pin_waits_for_room(machine, watch):
     box = crowded(machine, pinned=True)
     rig = watch().run(900)

@@ -13,7 +13,12 @@ def room_beside(others: Sequence[Model], room: Room, reserve: int = 0) -> int | 
     """Ollama makes room by its own estimates of the other models, where those are more than they hold."""
     if room.free is None or any(other.need is None for other in others):
         return None
-    return room.free - sum(max((each.need or 0) - reserve - each.vram, 0) for each in others if each.vram is not None)
+    return room.free - sum(max((other.need or 0) - reserve - _held_by(other), 0) for other in others)
+
+
+def _held_by(model: Model) -> int:
+    share = 1 if model.claimed_gpu_ratio is None else model.claimed_gpu_ratio
+    return int((model.need or 0) * share) if model.vram is None else model.vram
 
 
 def with_room(models: Sequence[Model], observed: Observations) -> tuple[Model, ...]:
