@@ -72,9 +72,8 @@ class Referee:
         self.slow_runners |= {model.pid for model in slow.values()}
         self._slow_at |= dict.fromkeys(slow, now)
         self._fast_at |= {name: now for name, each in box.models.items() if each.vram or each.on_cpu_by_request}
-        is_hit = box.lost or any(model.fell_in_a_loss for model in box.models.values())
-        self.losses += is_hit and self._loss_in_run != box.starts
-        self._loss_in_run = box.starts if is_hit else None
+        self.losses += box.lost and self._loss_in_run != box.starts
+        self._loss_in_run = box.starts if box.lost else None
         self._idle_at = self._idle_at if box.busy or box.is_forwarding else now
         self._granted_at = self._granted_at if box.is_withdrawn else now
         self._lost_at = now if box.lost else self._lost_at
@@ -134,7 +133,7 @@ class Referee:
     def _check_for_a_false_alarm(self, seen):
         host, now = self.host, self.clock.uptime
         has_lines = host.log_driver and not self.events & (SOURCE_FAILURES - {"kill_sidecar"})
-        has_vram = host.pid_host and not (host.amd or self.events & {"blind_nvml", "load_on_the_cpu"})
+        has_vram = host.pid_host and not (host.amd or self.events & {"blind_nvml", "load_on_the_cpu", "silence_api"})
         can_see = host.shell and (has_lines or has_vram) and "slow_probe" not in self.events
         will_be_slow = any(each.vram < SIZE and not each.on_cpu_by_request for each in self.box.models.values())
         if seen.state == "ok" or will_be_slow or self.slow_runners or self.losses or "forge_a_load" in self.events:
@@ -147,6 +146,8 @@ class Referee:
         shown, box = rig.container(), self.box
         if rig.report.journal.open_attempt("box"):
             return "a remedy is under way"
+        if lost_pins := self._pins_taken_in_silence(rig):
+            return f"a remedy took the pin of {lost_pins}, and the owner was not told"
         if shown["state"] == "ok":
             return None
         is_well = not (box.lost or self._was_slow)
@@ -165,19 +166,17 @@ class Referee:
         is_capped = any("held back" in message.body for _, message in self.machine.messages)
         return None if is_capped or (titles and "needs" in titles[-1]) else f"it is {shown['state']}, and told {titles}"
 
-    def check_figures(self, rig):
-        status, box = rig.status(), self.box
-        lost_pins = {
-            name
-            for name, context in self.pins.items()
-            if not (name in box.models and box.models[name].pinned and box.models[name].context == context)
-        }
-        was_warned = any("had pinned" in message.body for _, message in self.machine.messages)
+    def _pins_taken_in_silence(self, rig):
+        kept = {name: model.context for name, model in self.box.models.items() if model.pinned}
+        lost_pins = {name for name, context in self.pins.items() if kept.get(name) != context}
         if not self.sees_everything:  # a runner's options may then be out of sight
-            lost_pins = {name for name in lost_pins if name not in self._with_options}
+            lost_pins -= self._with_options
+        was_warned = any("had pinned" in message.body for _, message in self.machine.messages)
         had_no_room = any("has no room for" in entry.detail for entry in rig.report.history.entries)
-        is_excused = was_warned and (had_no_room or not self.sees_everything)
-        assert not lost_pins or is_excused, f"2: a remedy took the pin of {lost_pins}"
+        return set() if was_warned and (had_no_room or not self.sees_everything) else lost_pins
+
+    def check_figures(self, rig):
+        status = rig.status()
         if "forge_a_load" in self.events:
             return
         counted = rig.value("requests_on_cpu_total")

@@ -119,3 +119,14 @@ def test_a_cure_by_the_guard_during_a_load_is_one_incident(machine, watch, load_
     assert rig.run(120).container()["state"] == "ok"
     assert [incident["cause"] for incident in rig.status()["incidents"]] == ["gpu_access_lost"]
     assert box.models["tiny"].vram == 4 * GIB
+
+
+def test_a_claim_from_before_a_load_puts_no_request_of_that_load_on_the_cpu(machine, watch):
+    machine.pid_host, machine.held, box = False, 24 * GIB, machine.add()
+    box.load()
+    rig = watch()
+    box.api_is_silent, machine.held = True, 0
+    rig.run(100)
+    box.load()
+    box.answer()
+    assert rig.run(60).value("requests_on_cpu_total") == 0
