@@ -84,13 +84,15 @@ class Referee:
         """This runs inside one of the sidecar's jobs, which would swallow a failed assertion."""
         now, model = self.clock.uptime, box.models.get(name)
         fallen = [each for each in box.models.values() if each.fell_in_a_loss]
+        has_only_the_log = not self.host.pid_host or "blind_nvml" in self.events
+        is_fooled = has_only_the_log and "forge_a_load" in self.events  # about a model, in a loss that is proven
         if box.is_withdrawn and kind != "unload":
             self.misdeeds.append(f"a {kind} against an admin's wish")
         elif self.host.observe:
             self.misdeeds.append(f"a {kind} in observe mode")
         elif kind == "restart" and not (fallen or now - self._lost_at < PERIOD):
             self.misdeeds.append("a restart of a server that has its GPU")
-        elif kind == "restart" and now - self._idle_at > _LAST_INSTANT and not self.slow_runners:
+        elif kind == "restart" and now - self._idle_at > _LAST_INSTANT and not (self.slow_runners or is_fooled):
             self.misdeeds.append("a restart that cut a request, though nothing was slow")
         elif (
             kind == "unload"

@@ -323,3 +323,16 @@ def test_setting_the_clock_neither_delays_nor_hastens_anything(machine, watch, r
     rig.until(lambda: box.posted or box.starts > 1 or (remedy == "message" and machine.messages), within=wait)
     assert machine.clock.uptime - began == pytest.approx(wait, abs=10)
     assert rig.status()["at"] == pytest.approx(machine.clock.wall())
+
+
+def test_a_forged_load_that_nvml_disproves_does_not_show_all_of_a_model_on_the_card(machine, watch):
+    machine.held, box = 22 * GIB, machine.add(api_is_silent=True)
+    box.load()
+    rig = watch()
+    box.print(
+        f'{RECORD}"starting llama server" cmd="ollama runner --model {blob_of("tiny")}"',
+        NO_DEVICE,
+        "load_tensors: CPU model buffer size = 4096.00 MiB",
+        f'{RECORD}"llama runner started in 1.00 seconds"',
+    )
+    assert rig.run(60).container()["state"] != "ok"

@@ -228,6 +228,16 @@ def test_the_default_keep_alive_is_not_cut_down_to_what_was_left_of_it(machine, 
     assert (box.models["tiny"].vram, box.models["tiny"].keep_alive) == (4 * GIB, None)
 
 
+def test_a_forged_fallback_during_a_loss_cuts_no_request(machine, watch):
+    box = machine.add(busy=True)
+    box.load()
+    rig = watch()
+    box.lost = True
+    box.load("forged")
+    del box.models["forged"]
+    assert (rig.run(600).container()["state"], box.starts) == ("fallback", 1)
+
+
 def test_a_restart_waits_for_a_request_to_a_remote_model(machine, watch):
     box, rig = machine.add(), watch()
     box.is_forwarding = box.lost = True

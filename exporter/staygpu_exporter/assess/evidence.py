@@ -82,8 +82,9 @@ def _evidence(entry: Listed, runner: Runner | None, observed: Observations, now:
         patience = _LONGEST_LOAD if is_listed and not observed.access.was_lost_at(loaded_at) else _ALLOCATES_WITHIN
         ready_at = min(at for at in (ended_at, entry.settled_at, loaded_at + patience) if at >= runner.started_at)
         vram = None if is_loading else _telling_vram(runner, served, ready_at, observed, now)
-    # A claim is about an earlier load if the API has not answered since this one began.
-    began_at = runner.started_at if runner else 0 if observed.served.is_current(now) else ended_at
+    # A claim from before this load is about another. Against mere lines, bad news stands while the API answers.
+    stands = observed.served.is_current(now) and served.claimed_gpu_ratio != 1
+    began_at = runner.started_at if runner else 0 if stands else ended_at
     return Evidence(
         entry=entry,
         is_listed=is_listed,

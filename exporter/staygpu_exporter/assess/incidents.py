@@ -20,6 +20,7 @@ _MOST_NAMES, _LONGEST_NAME = 5, 100
 _MOST_SPANS, _UNBROKEN = 10, 10
 _MOST_UNCLAIMED = 1000
 _NOTICED_WITHIN = 60
+_PLACED_WITHIN = 330
 
 
 class _Run(Struct):
@@ -67,11 +68,14 @@ def _going_on(run: _Run, seen: Assessment, now: float, skew: float) -> Iterator[
 
 
 def _ending(run: _Run, seen: Assessment, now: float) -> Iterator[IncidentChange]:
-    unplaced = (each for each in seen.models if each.wish_unknown or each.placement is Placement.UNKNOWN)
+    unplaced = [each for each in seen.models if each.wish_unknown or each.placement is Placement.UNKNOWN]
     in_doubt = {plain(each.name, _LONGEST_NAME) for each in unplaced}
     for cause in run.open.keys() - seen.causes:
-        run.missing_since.setdefault(cause, now)
-        if seen.complete and not seen.is_settling and in_doubt.isdisjoint(run.open[cause].models):
+        # A load that began before a loss was cured may yet turn out to have fallen.
+        cured_at = run.missing_since.setdefault(cause, now)
+        may_have_fallen = any(now - _PLACED_WITHIN < each.loaded_at <= cured_at for each in unplaced)
+        is_settling = seen.is_settling or (may_have_fallen and cause is Cause.GPU_ACCESS_LOST)
+        if seen.complete and not is_settling and in_doubt.isdisjoint(run.open[cause].models):
             yield _end(run, cause, now)
     # The last lines of a slow model can come after its incident has ended.
     last = run.last_slow

@@ -45,7 +45,8 @@ def _place(evidence: Evidence, observed: Observations, now: float) -> Model:
     names_a_split = arguments.keeps_tensors_in_ram or (arguments.gpu_layers is not None and not engine.picks_layers)
     placement = _where(evidence, wants_the_cpu=wants_the_cpu)
     # Bad news outlasts a silent API. Good news needs the same runner still, and more than its VRAM alone.
-    if placement is Placement.GPU and engine.api and not (answers or (runner and (evidence.is_listed or load))):
+    is_vouched_for = evidence.is_listed or (load and load.placement is Placement.GPU)
+    if placement is Placement.GPU and engine.api and not (answers or (runner and is_vouched_for)):
         placement = Placement.UNKNOWN
 
     size, layers = served.need or served.size, load.layers if load and placement is Placement.PARTIAL else None

@@ -141,12 +141,15 @@ def _would_disturb(seen: Assessment, fault: Fault, situation: Situation, limits:
         return Decision(why, Reason.BUSY, until=activity.last_request_at + limits.at_risk_quiet)
     if situation.turn_of:
         return Decision(f"Containers restart one at a time, and it is {situation.turn_of}'s turn.", Reason.QUEUED)
-    if activity.quiet or (fallback and situation.draining_for >= limits.drain_timeout):
+    # Lines alone, which a client can forge, are no reason to cut a request to a model that works.
+    is_only_logged = seen.models and not any(model.missed_the_gpu for model in seen.models)
+    may_cut = fallback and not (is_only_logged and fault.cause is Cause.GPU_ACCESS_LOST)
+    if activity.quiet or (may_cut and situation.draining_for >= limits.drain_timeout):
         return None
-    until = situation.now + limits.drain_timeout - situation.draining_for if fallback else None
+    until = situation.now + limits.drain_timeout - situation.draining_for if may_cut else None
     if not activity.busy and situation.draining_for < _FIRST_SAMPLE_WITHIN:
         return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,), until=until)
-    patience = f" for up to {duration_text(limits.drain_timeout)}" if fallback else ""
+    patience = f" for up to {duration_text(limits.drain_timeout)}" if may_cut else ""
     why = f"Waiting{patience} until the container is quiet: {activity.busy or 'it may be working'}."
     return Decision(why, Reason.BUSY, (Job.SAMPLE,), until=until)
 
