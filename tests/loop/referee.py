@@ -86,6 +86,8 @@ class Referee:
         fallen = [each for each in box.models.values() if each.fell_in_a_loss]
         has_only_the_log = not self.host.pid_host or "blind_nvml" in self.events
         is_fooled = has_only_the_log and "forge_a_load" in self.events  # about a model, in a loss that is proven
+        # A loss lasts until the probe that ends it, for all that staygpu can know.
+        may_have_fallen = model and (model.fell_in_a_loss or (self.losses and model.started - self._lost_at < PERIOD))
         if box.is_withdrawn and kind != "unload":
             self.misdeeds.append(f"a {kind} against an admin's wish")
         elif self.host.observe:
@@ -101,7 +103,7 @@ class Referee:
             and now - self._slow_at.get(name, 0) > PERIOD
         ):
             self.misdeeds.append(f"an unload of {name}, which is where its owner wants it")
-        elif kind == "unload" and model and not model.fell_in_a_loss and box.free() + model.vram < _ROOM_FOR_A_MODEL:
+        elif kind == "unload" and model and not may_have_fallen and box.free() + model.vram < _ROOM_FOR_A_MODEL:
             self.misdeeds.append(f"an unload of {name}, for which its card has no room")
         if kind == "restart":
             box.busy = False
