@@ -20,6 +20,7 @@ from staygpu_exporter.runtimes.docker.answers import Details, Summary
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path, why_no_start
 from staygpu_exporter.runtimes.docker.frames import Frames
 from staygpu_exporter.runtimes.docker.selection import PREFLIGHT_LABEL, PROJECT, SERVICE
+from staygpu_exporter.runtimes.docker.throwaway import throwaway
 
 ENVIRONMENT = ("NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=utility")  # for NVIDIA's runtime
 _ALL_BY_CDI = "nvidia.com/gpu=all"
@@ -85,31 +86,22 @@ class NvmlContainers:
 
 def _definition(own: Details, request: dict[str, Any]) -> dict[str, Any]:
     host = own.host_config
-    return {
-        "Image": own.image,
-        "Entrypoint": COMMAND[:1],
-        "Cmd": COMMAND[1:],
-        "User": own.config.user,
-        "Env": ENVIRONMENT,
+    host_config = request | {
+        "CapDrop": ["ALL"],
+        "GroupAdd": host.group_add,
+        "LogConfig": {"Type": "none"},
+        "PidMode": "host" if host.pid_mode == "host" else "",  # NVML lists only the processes that it can see
+        "ReadonlyRootfs": True,
+        "SecurityOpt": host.security_opt,
+        "UsernsMode": host.userns_mode,
+    }
+    return throwaway(own, COMMAND, ENVIRONMENT, host_config) | {
         # Compose labels the image that it builds, and would take this container for one of its own.
         "Labels": {PREFLIGHT_LABEL: "nvml", PROJECT: "", SERVICE: ""},
-        "Healthcheck": {"Test": ["NONE"]},
         "AttachStdin": True,
         "AttachStdout": True,
         "OpenStdin": True,
         "StdinOnce": True,
-        "HostConfig": {
-            **request,
-            "AutoRemove": True,
-            "CapDrop": ["ALL"],
-            "GroupAdd": host.group_add,
-            "LogConfig": {"Type": "none"},
-            "NetworkMode": "none",
-            "PidMode": "host" if host.pid_mode == "host" else "",  # NVML lists only the processes that it can see
-            "ReadonlyRootfs": True,
-            "SecurityOpt": host.security_opt,
-            "UsernsMode": host.userns_mode,
-        },
     }
 
 

@@ -25,6 +25,7 @@ from staygpu_exporter.runtimes.docker.answers import Details
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path, why_no_start
 from staygpu_exporter.runtimes.docker.container import grant_of
 from staygpu_exporter.runtimes.docker.selection import PREFLIGHT_LABEL
+from staygpu_exporter.runtimes.docker.throwaway import throwaway
 from staygpu_exporter.text import plain
 from staygpu_watchdog.policy.decision import DRIVER_UPGRADED, Preflight
 from staygpu_watchdog.remedies.restart.restarter import TRIAL_PREFIX
@@ -128,24 +129,10 @@ def _request(details: Details, command: Sequence[str], env: Sequence[str]) -> di
     ]
     # A remote log driver that cannot connect stops a start. The trial itself prints nothing.
     log_config = {"Type": "none"} if host.log_config.type in _LOCAL_LOGS else msgspec.to_builtins(host.log_config)
-    return {
-        "Image": details.image,
-        "Entrypoint": command[:1],
-        "Cmd": command[1:],
-        "User": details.config.user,
-        "Env": env,
-        "Labels": {PREFLIGHT_LABEL: "true"},
-        "Healthcheck": {"Test": ["NONE"]},
-        "NetworkDisabled": True,
-        "HostConfig": {
-            **copied,
-            "Mounts": mounts,
-            "Sysctls": {key: value for key, value in host.sysctls.items() if not key.startswith("net.")},
-            "NetworkMode": "none",
-            "AutoRemove": True,
-            "LogConfig": log_config,
-        },
-    }
+    sysctls = {key: value for key, value in host.sysctls.items() if not key.startswith("net.")}
+    host_config = copied | {"Mounts": mounts, "Sysctls": sysctls, "LogConfig": log_config}
+    own = {"Labels": {PREFLIGHT_LABEL: "true"}, "NetworkDisabled": True}
+    return throwaway(details, command, env, host_config) | own
 
 
 def _needed_files(details: Details) -> list[str]:
