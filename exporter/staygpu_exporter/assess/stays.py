@@ -78,8 +78,10 @@ class Stays:
             del self._stays[oldest]
 
     def _at(self, moment: float) -> Iterator[_Stay]:
-        begun = ([stay for stay in stays if stay.since <= moment] for stays in self._stays.values())
-        return (stays[-1] for stays in begun if stays and stays[-1].on_the_cpu is not None)
+        for stays in self._stays.values():
+            latest = next((stay for stay in reversed(stays) if stay.since <= moment), None)
+            if latest and latest.on_the_cpu is not None:
+                yield latest
 
 
 def _all_on_the_cpu(stays: Sequence[_Stay]) -> bool:

@@ -72,9 +72,12 @@ class Collector:
         def deliver(answer: Reading | SourceError) -> None:
             self._deliver(failed(job, container.run, at, str(answer)) if isinstance(answer, SourceError) else answer)
 
-        probe = partial(sources.probe, every_node=every_node)
-        works: dict[Job, Callable[[Container], Reading]] = {Job.POLL: sources.poll, Job.SAMPLE: sources.sample}
-        self._jobs.start((job.name.lower(), container.run), partial(works.get(job, probe), container), deliver)
+        works: dict[Job, Callable[[Container], Reading]] = {
+            Job.PROBE: partial(sources.probe, every_node=every_node),
+            Job.POLL: sources.poll,
+            Job.SAMPLE: sources.sample,
+        }
+        self._jobs.start((job.name.lower(), container.run), partial(works[job], container), deliver)
 
     def _post(self, reading: Reading) -> None:
         self._jobs.post(partial(self._deliver, reading))

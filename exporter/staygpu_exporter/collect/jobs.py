@@ -42,7 +42,7 @@ class Jobs:
 
     def is_running(self, *key: Hashable) -> bool:
         """That job or, for the start of a key, any such."""
-        return any(each[: len(key)] == key for each in self._running)
+        return key in self._running or any(each[: len(key)] == key for each in self._running)
 
     def start(self, key: Key, work: Callable[[], _Result], then: Callable[[_Result | SourceError], None]) -> None:
         """Does nothing while a job with that key runs."""

@@ -1,29 +1,31 @@
 """Adds to an assessment what its faults need to be told: the advice, the permanent fix, and who holds its cards."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from staygpu_exporter.assess.exposure import uses_cdi
 from staygpu_exporter.explain.advice import tailor
 from staygpu_exporter.explain.exposure import exposure_of
 from staygpu_exporter.model.fault import Advice, Cause, Fault
+from staygpu_exporter.model.readings import Holders
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.observe.observations import Observations
 from staygpu_exporter.text import size_text
 
 
-def explained(seen: Assessment, observed: Observations, holders: Mapping[tuple[str, str], int]) -> Assessment:
+def explained(seen: Assessment, observed: Observations, holders: Holders) -> Assessment:
     name, exposure = seen.container.name, exposure_of(seen.container, seen.probe)
+    if not seen.faults:
+        return replace(seen, exposure=exposure)
     cards, held = {gpu.uuid for gpu in observed.room.cards}, Counter[str]()
-    for (holder, card), size in holders.items() if seen.faults else ():
+    for (holder, card), size in holders.items():
         held += {holder: size * (card in cards)}
     others = [f"{holder} holds {size_text(size)}" for holder, size in held.most_common() if holder != name][:3]
 
     platform, has_cdi = seen.container.platform, bool(observed.room.cards) and uses_cdi(seen.container, seen.probe)
     installation = observed.log.server.installation
-    installation = replace(installation, runtime=platform.name, wsl=installation.wsl or platform.wsl)
-    installation = replace(installation, cdi_may_be_stale=has_cdi)
+    wsl = installation.wsl or platform.wsl
+    installation = replace(installation, runtime=platform.name, wsl=wsl, cdi_may_be_stale=has_cdi)
 
     def told(fault: Fault) -> Fault:
         if fault.cause is Cause.GPU_ACCESS_LOST:

@@ -33,9 +33,9 @@ def with_clues(installation: Installation, entry: LogEntry) -> Installation:
     if isinstance(fact, facts.RunsAsAService):
         return replace(installation, install="service")
     if isinstance(fact, _WITH_PATHS):
-        shown = next((kind for kind, path in _INSTALLS.items() if path.search(entry.text)), None)
+        shown = (kind for kind, path in _INSTALLS.items() if path.search(entry.text))
         wsl = installation.wsl or "/usr/lib/wsl" in entry.text
-        return replace(installation, install=installation.install or shown, wsl=wsl)
+        return replace(installation, install=installation.install or next(shown, None), wsl=wsl)
     return installation
 
 

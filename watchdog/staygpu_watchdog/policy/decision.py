@@ -83,8 +83,9 @@ class Situation(Value, kw_only=True):
 
     def wait(self, why: str, reason: Reason, due: float) -> "Decision | None":
         """None once it is due."""
-        told = f"{why} The next may come at {self.time_text(due)}." if self.now < due else None
-        return Decision(told, reason, until=due) if told else None
+        if self.now >= due:
+            return None
+        return Decision(f"{why} The next may come at {self.time_text(due)}.", reason, until=due)
 
     def preflight_every(self, seconds: float) -> tuple[Job, ...]:
         return (Job.PREFLIGHT,) if self.preflight is None or self.preflight.is_due_again(seconds, self) else ()

@@ -24,9 +24,10 @@ def to_move(seen: Assessment, fault: Fault) -> list[Model]:
 
 def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision:
     api, moves = seen.container.engine.api, situation.moves
+    names = [model.name for model in to_move(seen, fault)]
     if veto := forbidden(seen.container, situation, limits) or situation.unwritten("move"):
         return veto
-    if not to_move(seen, fault) or seen.sources.get("api"):
+    if not names or seen.sources.get("api"):
         return Decision("A move needs the server's API, which does not answer or list the model.", Reason.UNCONFIRMED)
     if hold := over_budget(moves.made, limits.moves_an_hour, 3600, "moves", situation):
         return hold
@@ -43,7 +44,6 @@ def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Li
         if not seen.activity.busy:
             return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,))
         return Decision(f"Waiting until the container is quiet: {seen.activity.busy}.", Reason.BUSY, (Job.SAMPLE,))
-    names = [model.name for model in to_move(seen, fault)]
     return Decision(f"Moving {listed(names)} back to the GPU.", jobs=(Job.MOVE_BACK,))
 
 

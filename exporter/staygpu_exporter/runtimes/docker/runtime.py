@@ -57,12 +57,12 @@ class DockerRuntime:
             self._recognised = self._recognizer.engines_in([each for each in unnamed if not engine_in(each).is_known])
         others = (replace(read(details), only_by_watch_all=True) for details in selection.others)
         watched = (*map(read, selection.servers), *others)
-        has_a_policy = own is not None and own.host_config.restart_policy.name not in ("", "no")
+        policy = own.host_config.restart_policy.name if own else ""
         return Listing(
             watched=watched,
             names=names | {container.id: container.name for container in watched},
             own=read(own) if own else None,
-            own_comes_back=has_a_policy and own is not None and "staygpu" in own.command,
+            own_comes_back=own is not None and policy not in ("", "no") and "staygpu" in own.command,
             missing=selection.missing,
             left_out=tuple(sorted(selection.left_out)),
             opted_out=tuple(selection.opted_out),
