@@ -34,7 +34,7 @@ def test_a_fallback_is_seen_and_a_sidecar_that_starts_afterwards_cures_it(lab, s
     observer.wait_for_state("fallback")
     observer.wait_for("model_placement", model="tiny:latest", placement="cpu")
     observer.wait_for_hold("observe_mode")
-    assert observer.value("model_reported_gpu_memory_ratio") == claim
+    observer.wait_for("model_reported_gpu_memory_ratio", claim)  # NVML can place it before the API is asked again
     assert observer.value("model_gpu_layers_ratio") == 0
     assert observer.value("container_gpu_accessible") == 0
     assert [(s.labels["cause"], s.value) for s in observer.samples("faults_total") if s.value] == [
