@@ -13,6 +13,7 @@ services:
       STAYGPU_WATCH: all
       STAYGPU_MODE: ${STAYGPU_MODE:-restart}
       STAYGPU_NOTIFY: ${STAYGPU_NOTIFY:-}
+      STAYGPU_HEARTBEAT: ${STAYGPU_HEARTBEAT:-}
       TZ: ${TZ:-UTC}
     user: "0:0" # opens the socket whatever its group; docs/security.md has a set-up without root
     pid: host # to see each container's devices, who holds VRAM, and whether a request is running

@@ -12,6 +12,7 @@ import structlog
 
 from staygpu import VERSION
 from staygpu.backends import Backends
+from staygpu.notify.heartbeat import Heartbeat
 from staygpu.notify.outbox import Outbox
 from staygpu.own_log import log_change
 from staygpu.web.server import listen_on, serve
@@ -21,6 +22,7 @@ from staygpu_exporter.checkpoint import Checkpoint
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.change import Sink
+from staygpu_exporter.model.fault import Remedy
 from staygpu_exporter.model.job import Wanted
 from staygpu_exporter.model.snapshot import Snapshot
 from staygpu_exporter.model.value import Value, replace
@@ -30,6 +32,7 @@ from staygpu_exporter.web_client import url_of
 from staygpu_watchdog.policy.decision import Limits
 from staygpu_watchdog.remedies.guard.guards import Guards
 from staygpu_watchdog.remedies.keep_alive import KeepAlives
+from staygpu_watchdog.remedies.kill_runner import Kills
 from staygpu_watchdog.remedies.move_back import Moves
 from staygpu_watchdog.remedies.restart.preflight import Preflights
 from staygpu_watchdog.remedies.restart.sequence import Restarts
@@ -49,18 +52,20 @@ class Tuning(Value):
     limits: Limits
     interval: float = 5.0
     probe_interval: float = 15.0
+    stuck_after: float = 300.0
     preflight: str = "auto"
 
 
 class Loop:
     def __init__(self, backends: Backends, tuning: Tuning, state_dir: Path, jobs: Jobs) -> None:
         self._jobs, self._journal, clock = jobs, Journal(state_dir, jobs.clock), jobs.clock
-        watching = WatchSettings(tuning.interval, tuning.probe_interval, tuning.limits.trust_log)
+        watching = WatchSettings(tuning.interval, tuning.probe_interval, tuning.limits.trust_log, tuning.stuck_after)
         self._history = History(state_dir, clock)
         past = self._history.contents
         incidents = Incidents(past.open, past.watched_until - clock.skew(past.clock))
-        self._monitor = Monitor(backends, watching, jobs, incidents, Checkpoint(state_dir))
+        self._monitor = Monitor(backends, watching, jobs, incidents, Checkpoint(state_dir, clock.boot().boot))
         self._outbox = Outbox(backends.destinations, backends.send, state_dir, past, jobs)
+        self._heartbeat = Heartbeat(backends.heartbeat, jobs)
         self._watchdog = Watchdog(
             limits=tuning.limits,
             journal=self._journal,
@@ -69,7 +74,9 @@ class Loop:
             moves=Moves(self._journal, backends.connect, jobs, tuning.limits.drain_timeout),
             keep_alives=KeepAlives(self._journal, backends.connect, jobs),
             preflights=Preflights(backends.restarter, backends.driver, jobs, tuning.preflight),
-            restarts=Restarts(self._journal, backends.restarter, backends.connect, jobs),
+            restarts=Restarts(Remedy.RESTART, self._journal, backends.restarter, backends.connect, jobs),
+            starts=Restarts(Remedy.START, self._journal, backends.restarter, backends.connect, jobs),
+            kills=Kills(self._journal, backends.runtime, backends.connect, jobs),
         )
         self._sinks: list[Sink] = [log_change, self._history.note]
         self._wanted: Wanted = frozenset()
@@ -90,9 +97,10 @@ class Loop:
             sink(change)
         history, outbox = self._history, self._outbox
         history.keep_up(watching=bool(snapshot.listing and not snapshot.listing.problem))
-        problems = tuple(filter(None, [history.file.problem, *outbox.problems]))
+        problems = tuple(filter(None, [history.file.problem, *outbox.problems, self._heartbeat.problem]))
         report = replace(report, history=history.contents, notifications=dict(outbox.outcomes), sink_problems=problems)
         outbox.step(snapshot, report)
+        self._heartbeat.step(snapshot)
         return snapshot, report
 
     def close(self) -> None:

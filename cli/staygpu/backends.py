@@ -1,6 +1,7 @@
 """Picks the container runtime, and builds both halves of it: the one that looks and the one that acts."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class Backends(Sources, kw_only=True):
     guard: Guard | None = None
     destinations: Destinations = Destinations()
     send: Send = send
+    heartbeat: Callable[[], None] | None = None
     simulated: bool = False
 
 

@@ -151,6 +151,9 @@ notify_flags = together(
     flag("--notify", "An Apprise URL, such as ntfys://ntfy.sh/TOPIC. Repeatable.", type=_Urls(), multiple=True),
     flag("--notify-file", "A file with one such URL on each line.", metavar="PATH"),
 )
+heartbeat_flag = flag(
+    "--heartbeat", "A URL to GET every minute while staygpu is watching, as for healthchecks.io.", metavar="URL"
+)
 target_flags = together(
     flag(
         "--container",
@@ -180,6 +183,11 @@ watch_flags = together(
         "--probe-interval",
         "How often the GPU is opened in each container. 0: only when the log gives a reason.",
         **_duration("15s"),
+    ),
+    flag(
+        "--stuck-after",
+        "How long a process must do nothing, and fail its checks, to count as stuck or leaked. 0: never.",
+        **_duration("5m"),
     ),
 )
 patience_flags = together(

@@ -21,6 +21,7 @@ METRICS: Table = {
     "gpu_temperature_celsius": ("Temperature of the GPU.", "uuid"),
     "gpu_power_watts": ("Power that the card draws.", "uuid"),
     "gpu_xid_errors_total": ("Xid errors that the driver reported.", "uuid", "xid"),
+    "host_fault_active": ("1 while NVML shows this fault of the driver or of a card.", "cause"),
     "container_gpu_memory_bytes": ("VRAM that any container holds. (host) is all outside them.", CONTAINER, "uuid"),
     "container_state": ("1 for the container's present state, and 0 for the rest.", CONTAINER, "state"),
     "container_gpu_accessible": ("1 if the probe opened the GPU, and 0 if that was not permitted.", CONTAINER),
@@ -34,6 +35,7 @@ METRICS: Table = {
     "cuda_context_errors_total": ("Times that the log said 'failed to get device context'.", CONTAINER, "code"),
     "cuda_init_failures_total": ("Times that the log said 'failed to initialize CUDA'.", CONTAINER),
     "faults_total": ("Incidents, by cause.", CONTAINER, "cause"),
+    "container_exits_total": ("Times that the container ended though nobody asked it to.", CONTAINER),
     "model_loads_total": ("Model loads, by where the log put the model.", CONTAINER, "placement"),
     "request_duration_seconds": ("Duration of inference requests, from Ollama's access log.", CONTAINER),
     "requests_on_cpu_total": ("Requests that only a model which missed the GPU can have answered.", CONTAINER),
@@ -57,6 +59,8 @@ def samples(snapshot: Snapshot) -> Iterator[Sample]:
         yield "gpu_temperature_celsius", (gpu.uuid,), gpu.temperature
         yield "gpu_power_watts", (gpu.uuid,), gpu.power
     yield from (("gpu_xid_errors_total", (uuid, str(xid)), count) for (uuid, xid), count in snapshot.xids.items())
+    for cause in (Cause.DRIVER_FAULT, Cause.DRIVER_MISMATCH) if snapshot.host else ():
+        yield "host_fault_active", (cause,), cause in snapshot.host_faults
     yield from (("container_gpu_memory_bytes", holder, size) for holder, size in snapshot.holders.items())
     for seen in snapshot.assessments:
         if counts := snapshot.counts.get(seen.container.name):
@@ -83,6 +87,7 @@ def _counted(name: str, counts: Counts) -> Iterator[Sample]:
     yield from (("cuda_context_errors_total", (name, code), count) for code, count in counts.context_errors.items())
     yield "cuda_init_failures_total", (name,), counts.init_failures
     yield from (("faults_total", (name, cause), counts.faults[cause]) for cause in Cause)
+    yield "container_exits_total", (name,), counts.exits
     yield from (("model_loads_total", (name, place), counts.loads[place]) for place in Placement)
     yield "request_duration_seconds", (name,), counts.requests
     yield "requests_on_cpu_total", (name,), counts.requests_on_cpu

@@ -9,15 +9,25 @@ from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.collect.run_sources import Sources
 from staygpu_exporter.explain.notices import Notices
 from staygpu_exporter.model.container import RunId
+from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.job import Job, Wanted
-from staygpu_exporter.model.readings import HOST, ContainerUpdated, Cursor, HostReading, Listing, Reading, RunReading
+from staygpu_exporter.model.readings import (
+    HOST,
+    ContainerUpdated,
+    Cursor,
+    HostReading,
+    Listing,
+    Reading,
+    RunReading,
+    WatchdogReading,
+)
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import State
 from staygpu_exporter.observe.observations import WatchSettings
+from staygpu_exporter.observe.xids import Xids
 from staygpu_exporter.watch import Watch
 
-_MOST_XIDS = 256
 _BUSY_TICK, _TICK, _RESTING_TICK = 0.25, 1.0, 3.0  # seconds between steps, which are most of the idle CPU time
 
 
@@ -32,12 +42,14 @@ class Monitor:
         self._notices, self._incidents = Notices(), incidents
         self._listing: Listing | None = None
         self._host: HostReading | None = None
-        self._xids: Counter[tuple[str, int]] = Counter()
+        self._xids = Xids(checkpoint.xids if checkpoint else ())
 
     def ask(self, wanted: Wanted) -> float:
         """Starts the jobs that are due. Returns how long the loop may wait for their answers."""
         jobs = {job for _, job in wanted}
         self._collector.watch_closely(Job.LIST in jobs)
+        if jobs & {Job.READ_HOST, Job.CHECK}:
+            self._collector.read_host_soon()
         self._start_jobs(wanted, now := self._clock.now())
         if jobs & {Job.PROBE, Job.POLL, Job.LIST}:
             return min(self._collector.tick(), _BUSY_TICK)
@@ -48,7 +60,7 @@ class Monitor:
         snapshot = self._look(self._clock.now())
         # Saved before anything is published: a kill in between loses a count, and never doubles one.
         if self._checkpoint:
-            self._checkpoint.save({name: watch.counted for name, watch in self._watches.items()})
+            self._checkpoint.save({name: watch.counted for name, watch in self._watches.items()}, self._xids.standing)
         return snapshot
 
     def apply(self, reading: Reading) -> None:
@@ -63,6 +75,8 @@ class Monitor:
             case RunReading() if watch := self._by_run.get(reading.run):
                 changed_at, denied = watch.observed.changed_at, watch.observed.access.denied
                 watch.apply(reading)
+                if isinstance(reading, WatchdogReading):
+                    self._xids.forgive(reading.resumed_at)
                 if watch.observed.changed_at != changed_at:
                     self._collector.read_host_soon()
                 if watch.observed.access.denied and not denied:  # one reload cuts off every container
@@ -71,15 +85,24 @@ class Monitor:
 
     def _read_host(self, host: HostReading) -> None:
         if host.hung and self._host:  # a fault does not end because its source goes silent
-            host = replace(host, driver_fault=self._host.driver_fault)
+            host = replace(host, driver_fault=self._host.driver_fault, needs_a_reboot=self._host.needs_a_reboot)
         if self._listing and self._listing.own and self._listing.own.grant.cards:  # a runner may be on another card
             runners = {key: tuple(replace(r, vram=r.vram or None) for r in each) for key, each in host.runners.items()}
             host = replace(host, runners=runners)
         self._host = host
-        self._xids += Counter(xid for xid in host.xids if xid in self._xids or len(self._xids) < _MOST_XIDS)
+        self._xids.add(host, self._loaded_at(host) if self._xids.standing else {})
         for watch in self._watches.values():
             if watch.container.id in host.containers and host.at >= watch.observed.first_seen_at:
                 watch.observed.add_host(host)
+
+    def _loaded_at(self, host: HostReading) -> dict[str, float]:
+        """By card. A container that holds several does not show which of them its newest model is on."""
+        loaded_at: dict[str, float] = {}
+        for watch in self._watches.values():
+            cards = [card for holder, card in host.holders if holder == watch.container.id]
+            if len(cards) == 1:
+                loaded_at[cards[0]] = max(loaded_at.get(cards[0], 0), watch.newest_runner_on_the_gpu)
+        return loaded_at
 
     def _list(self, listing: Listing) -> None:
         if listing.problem:
@@ -109,10 +132,11 @@ class Monitor:
     def _start_jobs(self, wanted: Wanted, now: float) -> None:
         if not self._listing or self._listing.problem:
             return
-        for name, watch in self._watches.items():
+        for watch in self._watches.values():
             for job in watch.schedule.take_due(wanted, now):
-                every_node = (name, Job.PROBE) in wanted or watch.schedule.needs_every_node()
-                self._collector.ask(watch.container, job, every_node=every_node)
+                self._collector.ask(watch.container, job, **watch.schedule.options_of(job, wanted))
+            if unread := watch.exits.unread:
+                self._collector.read_last_lines(watch.container, unread.at)
 
     def _look(self, now: float) -> Snapshot:
         listing, host = self._listing or Listing(), self._host or HostReading()
@@ -123,7 +147,7 @@ class Monitor:
 
         assessments, settling = [], set()
         for name, watch in self._watches.items():
-            seen = None if listing.problem else watch.assess(host, holders, now)
+            seen = None if listing.problem else watch.assess(host, holders, self._xids.standing, now)
             if seen is None:
                 settling.add(name)
                 seen = Assessment(container=watch.container, state=State.UNKNOWN)
@@ -140,7 +164,8 @@ class Monitor:
             listing=self._listing,
             host=self._host,
             holders=holders,
-            xids=self._xids.copy(),
+            xids=self._xids.counts.copy(),
+            host_faults=frozenset(filter(None, [host.driver_fault, Cause.DRIVER_FAULT if host.broken_card else None])),
             assessments=tuple(assessments),
             counts={name: watch.counts for name, watch in self._watches.items() if watch.ready},
         )

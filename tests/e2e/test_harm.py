@@ -193,7 +193,7 @@ def test_a_server_on_its_own_loopback_is_reached_by_exec_and_keeps_its_pinned_mo
 def test_where_the_api_is_out_of_reach_the_outcome_says_what_was_not_reloaded(lab, start):
     box = lab.ollama(options=(*GPU, "-e", "OLLAMA_HOST=127.0.0.1:11434"))
     pin_from_inside(box)
-    lab.docker("exec", "box", "rm", "/usr/bin/bash")
+    lab.docker("exec", "box", "rm", "/bin/bash")
     box.revoke()
     sidecar = start(*QUICK, "--at-risk-quiet", "0", "--interval", "1")
     sidecar.wait_for("recoveries_total", 1, 200, outcome="success")

@@ -3,22 +3,9 @@
 import pytest
 
 from tests.harness import until
-from tests.harness.lab import GPU, Box
+from tests.harness.lab import LlamaServer
 
-IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
 QUICK = ("--probe-interval", "1", "--interval", "1")
-
-
-class LlamaServer(Box):
-    def __init__(self, lab, *arguments, options=GPU):
-        super().__init__(lab, "box", port=8080)
-        lab.script("image", IMAGE)
-        mount = f"{lab.path}/model/tiny.gguf:/models/tiny.gguf:ro"
-        lab.docker("run", "-d", "--name", "box", "-v", mount, *options, IMAGE, "-t", "1", "-c", "512", *arguments)
-        until(lambda: self.api("/health"))
-
-    def ask(self):
-        return self.api("/completion", {"model": "tiny", "prompt": "a", "n_predict": 3, "grammar": "root ::= [a-z]+"})
 
 
 def test_a_server_that_never_reloads_is_left_alone_while_it_works(lab, start):

@@ -6,7 +6,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from staygpu_exporter.text import MIB, stamp_seconds
@@ -113,11 +112,9 @@ def test_a_restart_waits_for_a_request_to_a_remote_model(lab, start):
 def test_a_restart_that_ends_a_hung_request_says_so(lab, start):
     box = lab.ollama()
     box.load(keep_alive=-1)
-    runner = next(row.split()[1] for row in lab.docker("top", box.name).splitlines() if " --model " in row)
     with ThreadPoolExecutor() as pool:
-        request = pool.submit(box.ask, 100_000)
-        until(lambda: psutil.Process(int(runner)).cpu_percent(0.3) > 20)
-        psutil.Process(int(runner)).suspend()
+        request, runner = box.begin_a_long_answer(pool)
+        runner.suspend()
         box.revoke()
         sidecar = start(*QUICK, "--at-risk-quiet", "0")
         sidecar.wait_for_cure()

@@ -86,11 +86,11 @@ class Cluster:
 class Pod(Ollama):
     def __init__(self, cluster, item):
         super().__init__(cluster.lab, item["metadata"]["name"])
-        self.cluster, self.address = cluster, item["status"]["podIP"]
-        self.sidecar = Endpoint(f"http://{self.address}:11487/")
+        self.cluster, self.ip = cluster, item["status"]["podIP"]
+        self.sidecar = Endpoint(f"http://{self.ip}:11487/")
 
     def url(self, path=""):
-        return f"http://{self.address}:{self.port}{path}"
+        return f"http://{self.ip}:{self.port}{path}"
 
     def log(self, *options):
         return self.cluster.kubectl("logs", self.name, "-c", "ollama", *options)

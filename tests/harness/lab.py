@@ -8,6 +8,9 @@ import shutil
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
 
 from staygpu import VERSION
 from tests.harness import PROJECT, fetch, run, until
@@ -18,6 +21,7 @@ GPU = ("--gpus", "all")
 LONG = 4000  # tokens: ten seconds or more
 GATEWAY = "172.17.0.1"  # where a container finds the test, inside the lab's namespace
 IMAGE = f"staygpu:{VERSION}"
+LLAMA_IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
 BASE_IMAGE = re.search(r"FROM (python\S+)", (PROJECT / "Dockerfile").read_text())[1]
 _SWITCHES = ("total", "squeeze", "mismatch", "unplugged", "hang", "xid", "badname", "denied", "old")
 
@@ -90,6 +94,13 @@ class Lab:
         self.script("ollama", name, version, *options)
         return Ollama(self, name)
 
+    def wrapped_ollama(self, script, version="0.24.0", options=GPU):
+        """Under a shell that runs this script."""
+        self.script("image", image := f"ollama/ollama:{version}")
+        self.docker("run", "-d", "--name", "box", *options, "--entrypoint", "sh", image, "-c", script)
+        (box := Ollama(self, "box")).add_model()
+        return box
+
     def hold_vram(self, name, size):
         """Starts a container that holds that much of the card, as a locked file in the ledger."""
         script = f"import fcntl, time; f = open('/run/simgpu/held-{name}', 'w')\n"
@@ -125,6 +136,9 @@ class Box:
             raise ConnectionError(f"{self.name} has no address")
         return f"http://{address}:{self.port}{path}"
 
+    def address(self):
+        return urlsplit(self.url()).hostname, self.port
+
     def api(self, path, body=None):
         answer = fetch(self.url(path), body and json.dumps(body).encode(), timeout=300)
         return json.loads(answer.splitlines()[-1])
@@ -136,6 +150,22 @@ class Box:
 
     def revoke(self):
         self.lab.script("revoke", self.name)
+
+    def processes(self, words):
+        """Those whose command has these words, oldest first."""
+        pids = {int(row.split()[1]) for row in self.lab.docker("top", self.name).splitlines()[1:]}
+        own = (each for each in psutil.process_iter(["cmdline", "create_time"]) if each.pid in pids)
+        found = (each for each in own if words in " ".join(each.info["cmdline"] or ()))
+        return sorted(found, key=lambda each: (each.info["create_time"], each.pid))
+
+    def runner(self):
+        return until(lambda: self.processes(" --model ") or self.processes(" -m /"))[-1]
+
+    def begin_a_long_answer(self, pool):
+        """Gives the request's future and the runner, once that is working."""
+        request, runner = pool.submit(self.ask, 100_000), self.runner()
+        until(lambda: runner.cpu_percent(0.3) > 10)
+        return request, runner
 
 
 class Ollama(Box):
@@ -153,6 +183,14 @@ class Ollama(Box):
 
     def ask(self, tokens=5, **body):
         return self.load(**{"prompt": "hello", "stream": False, "options": {"num_predict": tokens}} | body)
+
+    def request(self, tokens, prompt="a", *, stream=False):
+        return "/api/generate", {
+            "model": "tiny",
+            "prompt": prompt,
+            "stream": stream,
+            "options": {"num_predict": tokens},
+        }
 
     def loaded(self):
         return self.api("/api/ps")["models"]
@@ -172,6 +210,24 @@ class Ollama(Box):
 
     def placements(self):
         return placements_in(self.log())
+
+
+class LlamaServer(Box):
+    def __init__(self, lab, *arguments, options=GPU):
+        super().__init__(lab, "box", port=8080)
+        lab.script("image", LLAMA_IMAGE)
+        mount = f"{lab.path}/model/tiny.gguf:/models/tiny.gguf:ro"
+        lab.docker(
+            "run", "-d", "--name", "box", "-v", mount, *options, LLAMA_IMAGE, "-t", "1", "-c", "8192", *arguments
+        )
+        until(lambda: self.api("/health"))
+
+    def request(self, tokens, prompt="a", *, stream=False):
+        body = {"model": "tiny", "prompt": prompt, "n_predict": tokens, "stream": stream}
+        return "/completion", body | {"grammar": "root ::= [a-z]+", "ignore_eos": True}
+
+    def ask(self, tokens=3):
+        return self.api(*self.request(tokens))
 
 
 def placements_in(log):

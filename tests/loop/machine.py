@@ -1,20 +1,27 @@
 """A made-up machine: its clock, its Docker, its cards and its systemd."""
 
 import itertools
+from collections import Counter
 from datetime import UTC, datetime
 
 from staygpu.notify.sender import Failure
 from staygpu_exporter.clock import BOOTED_AT, Boot, Clock
 from staygpu_exporter.collect.connections import LIST_CONNECTIONS
+from staygpu_exporter.collect.run_sources import ASK_A_PORT
 from staygpu_exporter.engines.ollama.options import read_runner
 from staygpu_exporter.gpus.nvidia.join import join
 from staygpu_exporter.gpus.nvidia.nvml import NvmlReading
-from staygpu_exporter.model.errors import NotFoundError, SourceError
+from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Gpu, HostReading, Listing, Reading, Runner, Usage
+from staygpu_exporter.model.value import replace
+from staygpu_exporter.model.work import Process, ProcessId, Role, Vitals
+from staygpu_exporter.runtimes.docker.answers import Actor, Event
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
+from staygpu_exporter.runtimes.docker.endings import Endings
 from staygpu_exporter.text import GIB, NANOSECONDS
 from staygpu_watchdog.policy.decision import Preflight
+from staygpu_watchdog.remedies.kill_runner import kill_script
 from staygpu_watchdog.remedies.restart.restarter import Restarter
 from tests.loop.ollama import Server
 
@@ -58,6 +65,8 @@ class Machine(Restarter):
         self.pid_host = self.nvml_lists_processes = True
         self.guard = None  # or self.systemd
         self.messages, self.down = [], set()  # what each URL got, and the URLs that fail
+        self.endings, self.host_trouble, self.xids, self.utilization = Endings(), {}, [], None
+        self.cpu_seconds, self._read_at = Counter(), self.clock.uptime
         self.pids, self._streamed = itertools.count(100), {}
 
     def add(self, name="box", **options):
@@ -94,7 +103,20 @@ class Machine(Restarter):
     def containers(self):
         platform, all_details = Platform(cgroup_driver="systemd"), [each.inspect() for each in self.servers]
         watched = tuple(read_container(details, details, platform, SidecarNetwork()) for details in all_details)
-        return Listing(watched=watched, names={server.id: server.name for server in self.servers})
+        return Listing(
+            watched=tuple(map(self.endings.added_to, watched)),
+            names={server.id: server.name for server in self.servers},
+        )
+
+    def tell(self, server, action, **attributes):
+        self.endings.note(
+            Event(
+                action=action,
+                time_nano=int(self.clock.wall() * NANOSECONDS),
+                actor=Actor(id=server.id, attributes=attributes),
+            )
+        )
+        self.events.append(Reading())
 
     def changes(self):
         events, self.events = self.events, []
@@ -110,6 +132,14 @@ class Machine(Restarter):
 
     def execute(self, container, script, timeout=0):
         server = self._in_its_run(container)
+        if server.exec_is_refused:
+            raise ForbiddenError("the socket proxy does not allow POST /exec/ID/start")
+        if ASK_A_PORT[-20:] in script:
+            runner = next((each for each in server.models.values() if f" {30000 + each.pid} " in script), None)
+            is_silent = runner.hang in ("silent", "spinning") if runner else server.is_frozen
+            return f"read {142 * is_silent}" if server.has_shell else ""
+        if "kill -9" in script:
+            return self._kill(server, script) if server.has_shell else 'exec: "sh": executable file not found'
         if script == LIST_CONNECTIONS:
             return server.connections() if server.has_shell else ""
         server.probes += 1
@@ -121,6 +151,37 @@ class Machine(Restarter):
         if server.lacks_a_card and "/dev/nvidia[0-9]" in script:
             return "opened /dev/nvidiactl\nsh: /dev/nvidia0: Operation not permitted\nprobed"
         return "sh: /dev/nvidiactl: Operation not permitted\nprobed" if server.lost else "opened /dev/nvidiactl\nprobed"
+
+    def _kill(self, server, script):
+        for runner in (*server.models.values(), *server.orphans):
+            if script == kill_script(_process_id(runner)):
+                self.note_remedy("kill", server, runner)
+                if not runner.is_unkillable:
+                    server.models = {name: each for name, each in server.models.items() if each is not runner}
+                    server.orphans = [each for each in server.orphans if each is not runner]
+                return "sent"
+        return "gone"
+
+    def sockets(self, pid):
+        servers = (each for each in self.servers if pid in (each.pid, *(model.pid for model in each.models.values())))
+        return "".join(server.connections() for server in servers)
+
+    def wants_the_cpu(self, pid):
+        models = (model for server in self.servers for model in server.models.values())
+        return any(model.pid == pid and model.hang == "spinning" for model in models)
+
+    def _vitals(self, server, seconds):
+        processes = [Process(id=ProcessId(server.pid, 1, 0), role=Role.SERVER, is_stopped=server.is_frozen, port=11434)]
+        for role, runners in ((Role.RUNNER, server.models.values()), (Role.ORPHAN, server.orphans)):
+            for each in runners:
+                is_working = role is Role.RUNNER and (server.busy or bool(each.last_lines)) and not each.hang
+                self.cpu_seconds[each.pid] += seconds * (is_working or each.hang == "spinning")
+                arguments = read_runner(each.command)
+                process = Process(id=_process_id(each), role=role, model=arguments.model, port=arguments.port)
+                processes.append(
+                    replace(process, cpu_seconds=self.cpu_seconds[each.pid], is_stopped=each.hang == "stopped")
+                )
+        return Vitals(() if server.finished else tuple(processes), connections=server.connections().count(" 01 "))
 
     def connect(self, container):
         return lambda *arguments: self.named(container).call(*arguments)
@@ -139,17 +200,25 @@ class Machine(Restarter):
                 arguments = read_runner(model.command)
                 runners[server.id].append(Runner(model.pid, BOOTED_AT + model.started, arguments))
                 on_the_card[model.pid] = model.vram * (server.device == "CUDA0" and not model.last_lines)
+            for orphan in server.orphans:
+                owners[orphan.pid], on_the_card[orphan.pid] = server.id, orphan.vram * (server.device == "CUDA0")
+        seconds, self._read_at = self.clock.uptime - self._read_at, self.clock.uptime
+        families = {server.id: (runners[server.id], self._vitals(server, seconds)) for server in self.servers}
         cards = [on_the_card, *[{2: self.second_card}] * (self.second_card is not None)]
-        gpus = tuple(_gpu(index, sum(held.values())) for index, held in enumerate(cards))
+        gpus = tuple(
+            replace(_gpu(index, sum(held.values())), utilization=self.utilization) for index, held in enumerate(cards)
+        )
         listed = [{pid: size for pid, size in held.items() if size and self.pid_host} for held in cards]
         processes = {gpu.uuid: listed[gpu.index] if self.nvml_lists_processes else None for gpu in gpus}
-        return join(NvmlReading(HostReading(gpus=gpus), processes), *(owners, runners) if self.pid_host else ({}, {}))
+        host, self.xids = replace(HostReading(gpus=gpus, xids=tuple(self.xids)), **self.host_trouble), []
+        return join(NvmlReading(host, processes), *(owners, families) if self.pid_host else ({}, {}))
 
     def read_anew(self):
         return self.read(())
 
     def free(self):
-        on_the_card = (model for server in self.servers if server.device == "CUDA0" for model in server.models.values())
+        servers = (server for server in self.servers if server.device == "CUDA0")
+        on_the_card = (model for server in servers for model in (*server.models.values(), *server.orphans))
         return 24 * GIB - self.held - sum(model.vram for model in on_the_card)
 
     def try_discovery(self, container):
@@ -168,7 +237,14 @@ class Machine(Restarter):
             return Failure("it cannot be reached")
         return self.messages.append((destination.url, message))
 
-    def restart(self, container):
+    def start(self, container):
+        if (server := self.named(container)).finished and server.started == container.run.started:
+            self.note_remedy("start", server)
+            if not self.trial.passed:
+                raise SourceError(server.start_error)
+            server.start()
+
+    def restart(self, container, *, is_frozen=False):
         self.note_remedy("restart", self.named(container))
         self.named(container).start()
 
@@ -178,6 +254,10 @@ class Machine(Restarter):
     def try_starting(self, container, *, had_nodes):
         self.trials += 1
         return self.trial
+
+
+def _process_id(runner):
+    return ProcessId(runner.pid, runner.pid, int(runner.started * 100))
 
 
 def _gpu(index, used):

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from staygpu_exporter.model.errors import NotFoundError, SourceError
+from staygpu_exporter.model.errors import NotFoundError, SourceError, UnansweredError
 from staygpu_exporter.runtimes.docker.answers import Details
 from staygpu_exporter.text import GIB, MIB
 
@@ -62,6 +62,8 @@ class Loaded:
     options: dict = field(default_factory=dict, compare=False)  # that its request named, beside the context
     keep_alive: float | None = hidden()  # unless that is the server's
     command: str = hidden("")
+    hang: str | None = hidden()  # "stopped", "silent", "spinning", or "answering" where only its work hangs
+    is_unkillable: bool = hidden(False)
     last_lines: tuple | None = hidden()  # of its load, until that has ended
 
     @property
@@ -102,6 +104,11 @@ class Server:
     log_is_stalled: bool = False  # it opens, and gives nothing
     api_is_silent: bool = False
     probe_is_slow: bool = False
+    is_frozen: bool = False  # the server's own process
+    holds_requests: bool = False  # its scheduler does, while its runners are well
+    exec_is_refused: bool = False
+    restart_policy: str = "unless-stopped"
+    start_error: str = ""
     starts: int = 0
     probes: int = 0
     timeouts: int = 0
@@ -116,11 +123,28 @@ class Server:
         self.clock.sleep(0.001)
         self.started, self.finished = self.clock.stamp(), None
         self.lines, self.models, self.lost, self.guarded = [], {}, self.starts_lost, False
-        self.log_is_stalled = self.is_withdrawn = self.is_forwarding = False
+        self.log_is_stalled = self.is_withdrawn = self.is_forwarding = self.is_frozen = self.holds_requests = False
+        self.pid, self.start_error, self.orphans = next(self.machine.pids), "", []
         self.print(f'{RECORD}"Listening on [::]:11434 (version {self.version})"', *self.discovery)
 
     def stop(self):
         self.finished, self.models = self.clock.stamp(), {}
+
+    def end(self, code, *events):
+        """As Docker tells of it: `events` come before the end."""
+        self.stop()
+        self.orphans = []
+        for action in (*events, "die"):
+            self.machine.tell(self, action, exitCode=str(code), signal="15")
+
+    def lose_the_server(self):
+        """Its wrapper starts another, and its runners live on."""
+        self.orphans, self.models, self.pid = [*self.orphans, *self.models.values()], {}, next(self.machine.pids)
+        self.print(f'{RECORD}"Listening on [::]:11434 (version {self.version})"', *self.discovery)
+
+    @property
+    def hangs(self):
+        return self.is_frozen or any(model.hang for model in self.models.values())
 
     def print(self, *lines):
         self.clock.sleep(0.001)
@@ -151,6 +175,7 @@ class Server:
         device, room, num_gpu = device or self.device, self.free(), options.get("num_gpu", -1)
         command = f"ollama runner --model {blob_of(name)} --ctx-size {context}"
         command += f" --batch-size {options.get('num_batch', 512)} --threads {options.get('num_thread', CORES)}"
+        command = f"/usr/bin/{command} --port {30000 + (pid := next(self.machine.pids))}"
         command += " --no-mmap" * (options.get("use_mmap") is False)
         planned = min(max(int((room - 0.5 * GIB) / (0.8 * GIB)), 0), 5) if num_gpu and device != "CPU" else 0
         layers = 0 if self.lost else planned
@@ -174,7 +199,7 @@ class Server:
             keep_alive=keep_alive,
             options=options,
             command=command,
-            pid=next(self.machine.pids),
+            pid=pid,
             started=self.clock.uptime,
             on_cpu_by_request=not num_gpu,
             fell_in_a_loss=self.lost and bool(num_gpu),
@@ -232,11 +257,18 @@ class Server:
     def connections(self):
         """As /proc has them. It listens on port 11434."""
         rows = [("00000000:2CAA", "00000000:0000", "0A")]
-        rows += [("020011AC:2CAA", "030011AC:A000", "01")] * (self.has_a_client or self.is_forwarding)
+        is_waited_for = self.hangs or self.holds_requests or self.busy
+        rows += [("020011AC:2CAA", "030011AC:A000", "01")] * (self.has_a_client or self.is_forwarding or is_waited_for)
+        for model in self.models.values():
+            port, other_end = f"0100007F:{30000 + model.pid:04X}", f"0100007F:{50000 + model.pid:04X}"
+            rows += [(port, "00000000:0000", "0A")]
+            rows += [(port, other_end, "01"), (other_end, port, "01")] * bool(model.hang or self.busy)
         rows += [("020011AC:B000", "0A0200C0:01BB", "01")] * self.is_forwarding
         return "".join(f"3 -> socket:[{n}]\n {n}: {' '.join(row)} 0:0 0:0 0 0 0 {n}\n" for n, row in enumerate(rows))
 
     def call(self, path, body=None, timeout=0):
+        if self.is_frozen:
+            raise UnansweredError("timed out")
         if self.api_is_silent:
             self.timeouts += 1
             raise SourceError("timed out")
@@ -260,7 +292,7 @@ class Server:
             case "/api/generate" if body.get("keep_alive") == 0:
                 self.machine.note_remedy("unload", self, body["model"])
                 model = self.models.get(body["model"])
-                if model and (self.busy or model.last_lines):  # Ollama waits for the running requests
+                if model and (self.busy or model.last_lines or model.hang):  # Ollama waits for the running requests
                     model.pinned, model.keep_alive = False, None
                     model.expires, model.expiry_text = 0, self.clock.stamp()
                 else:
@@ -284,7 +316,12 @@ class Server:
         }
 
     def inspect(self):
-        state = {"Running": not self.finished, "Paused": self.paused, "StartedAt": self.started}
+        state = {
+            "Running": not self.finished,
+            "Paused": self.paused,
+            "StartedAt": self.started,
+            "Error": self.start_error,
+        }
         details = {
             "Id": self.id,
             "Name": f"/{self.name}",
@@ -292,6 +329,6 @@ class Server:
             "Path": "".join(self.command[:1]),
             "Args": self.command[1:],
             "Config": {"Image": self.image, "Labels": self.labels, "Env": [f"OLLAMA_KEEP_ALIVE={self.keep_alive}"]},
-            "HostConfig": self.host_config,
+            "HostConfig": {"RestartPolicy": {"Name": self.restart_policy}} | self.host_config,
         }
         return msgspec.convert(details, Details)

@@ -23,7 +23,7 @@ class Rig:
     def start(self):
         """A new sidecar on the same state directory. The old one's jobs die with it."""
         machine, settings = self.machine, dict(self.settings)
-        pace = {name: settings.pop(name) for name in ("probe_interval", "preflight") if name in settings}
+        pace = {name: settings.pop(name) for name in ("probe_interval", "stuck_after", "preflight") if name in settings}
         self.pending = []
         jobs = Jobs(machine.clock, lambda key, job: self.pending.append((key, machine.clock.uptime, job)), room=0)
         world = Backends(
@@ -36,6 +36,7 @@ class Rig:
                 tuple(Destination(url, url) for url in settings.pop("notify", ())), settings.pop("mistakes", ())
             ),
             send=machine.send,
+            heartbeat=settings.pop("heartbeat", None),
         )
         self.loop = Loop(world, Tuning(Limits(**settings), **pace), self.directory, jobs)
         self.step()

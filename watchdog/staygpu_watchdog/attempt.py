@@ -1,4 +1,7 @@
-"""One restart, or one move of models back to the GPU. The values of the enums are stored, and shown in /status."""
+"""One use of a remedy: a restart, a start, a kill of a runner, or a move of models back to the GPU.
+
+The values of the enums are stored, and shown in /status.
+"""
 
 from enum import StrEnum
 from functools import partial
@@ -9,6 +12,7 @@ from staygpu_exporter.model.engine import Reload
 from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.value import Count, Seconds, Value, replace
 from staygpu_exporter.model.vocabulary import State
+from staygpu_exporter.model.work import ProcessId
 from staygpu_exporter.text import listed
 
 _START_HOLDS_TURN = 120
@@ -19,6 +23,7 @@ class Phase(StrEnum):
     REQUESTED = "requested"  # the runtime has answered
     STARTING = "starting"  # it stopped, and did not start again
     UNLOADING = "unloading"  # of a move back
+    KILLING = "killing"
     VERIFYING = "verifying"
     RELOADING = "reloading"
 
@@ -48,6 +53,7 @@ class Attempt(Value, kw_only=True):
     room: Count = 0  # the VRAM that a move could count on
     cut_short: bool = False  # a restart that may have cut a request: it gave up waiting, or a client was connected
     caveat: str = ""  # what it could not put right
+    process: ProcessId | None = None  # that a kill is for; since format 3
     relapsed_at: Seconds | None = None  # when its new run was seen to lose the GPU again, within --relapse-window
 
     @property
@@ -73,11 +79,22 @@ def describe_attempt(attempt: Attempt) -> str:
     if attempt.remedy is Remedy.MOVE_BACK:
         step = {Phase.UNLOADING: "unloading", Phase.RELOADING: "loading again"}.get(attempt.phase, "checking")
         return f"Moving {listed([model.name for model in attempt.models])} back to the GPU: {step}."
+    if attempt.process:
+        killing = f"Killing the runner (pid {attempt.process.pid})."
+        return "Killed the runner. Reloading its model." if attempt.phase is Phase.RELOADING else killing
+    done, aim = "Started" if attempt.remedy is Remedy.START else "Restarted", "has the GPU"
     return {
         Phase.STARTING: f"It has stopped, and is being started. {attempt.detail}".strip(),
-        Phase.VERIFYING: "Restarted. Checking that it has the GPU.",
-        Phase.RELOADING: "It has the GPU again. Reloading its models.",
+        Phase.VERIFYING: f"{done}. Checking that it {'serves' if attempt.cause is Cause.SERVER_STUCK else aim}.",
+        Phase.RELOADING: f"{cured(attempt)} Reloading its models.",
     }.get(attempt.phase, "Restarting it.")
+
+
+def cured(attempt: Attempt) -> str:
+    """By a restart or a start."""
+    if attempt.remedy is Remedy.START:
+        return "staygpu started it, and it has its GPU."
+    return "It serves again." if attempt.cause is Cause.SERVER_STUCK else "It has the GPU again."
 
 
 def holds_turn(attempt: Attempt, now: float) -> bool:

@@ -9,7 +9,7 @@ from staygpu_watchdog.policy.decision import Reason
 from staygpu_watchdog.report import Report
 
 METRICS: Table = {
-    "watchdog_held": ("1 while a needed restart waits for this reason.", CONTAINER, "reason"),
+    "watchdog_held": ("1 while a needed remedy waits for this reason.", CONTAINER, "reason"),
     "container_guarded": ("For a container that could lose its GPU: 1 if systemd knows its devices.", CONTAINER),
     "remedies_total": ("Remedies that staygpu applied.", CONTAINER, "remedy", "outcome"),
     "restarts_total": ("Restarts that staygpu made.", CONTAINER),

@@ -5,7 +5,7 @@ from functools import partial
 
 from staygpu_exporter.model.change import Notice
 from staygpu_exporter.model.container import Container, RunId
-from staygpu_exporter.model.fault import Remedy
+from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.job import Job, Wanted
 from staygpu_exporter.model.readings import WatchdogReading
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
@@ -19,6 +19,7 @@ from staygpu_watchdog.policy.permission import forbidden
 from staygpu_watchdog.policy.remedy import decide
 from staygpu_watchdog.remedies.guard.guards import Guards
 from staygpu_watchdog.remedies.keep_alive import KeepAlives
+from staygpu_watchdog.remedies.kill_runner import Kills
 from staygpu_watchdog.remedies.move_back import Moves
 from staygpu_watchdog.remedies.restart.preflight import Preflights
 from staygpu_watchdog.remedies.restart.sequence import Restarts
@@ -39,10 +40,12 @@ class Watchdog:
         keep_alives: KeepAlives,
         preflights: Preflights,
         restarts: Restarts,
+        starts: Restarts,
+        kills: Kills,
     ) -> None:
         self._limits, self._journal, self._read_pause = limits, journal, read_pause
         self._guards, self._moves, self._preflights, self._restarts = guards, moves, preflights, restarts
-        self._keep_alives = keep_alives
+        self._keep_alives, self._starts, self._kills = keep_alives, starts, kills
         self._guarding: Mapping[RunId, Guarding] = {}
         self._draining_since: dict[tuple[RunId, State], float] = {}
         self._last = Report()
@@ -51,6 +54,8 @@ class Watchdog:
     def step(self, snapshot: Snapshot) -> Report:
         now, pause, journal = snapshot.at, self._read_pause(), self._journal
         self._restarts.advance(snapshot, paused=pause.holds(now))
+        self._starts.advance(snapshot, paused=pause.holds(now))
+        self._kills.advance(snapshot)
         self._moves.advance(snapshot, paused=pause.holds(now))
         shared = Situation(now=now, skew=snapshot.skew, pause=pause, journal_problem=journal.file.problem)
         veto = partial(forbidden, situation=shared, limits=self._limits)
@@ -76,7 +81,8 @@ class Watchdog:
         )
         self._forget_and_tidy(snapshot)
         changes = []
-        for remedy in (self._guards, self._keep_alives, self._moves.attempts, self._restarts.attempts):
+        journalled = (self._moves.attempts, self._kills.attempts, self._starts.attempts, self._restarts.attempts)
+        for remedy in (self._guards, self._keep_alives, *journalled):
             changes += remedy.changes
             remedy.changes = []
         self._last = replace(report, changes=(*changes, *self._new_holds(decisions), *_notices(self._last, report)))
@@ -91,13 +97,14 @@ class Watchdog:
             self._forgive(seen, now)
             self._note_a_relapse(seen, now)
             since = draining_before.get(drain, now)
-            preflight = self._preflights.starts.get(seen.container.run)
             situation = replace(
                 shared,
                 restarts=self._restarts.attempts.entry(name),
                 moves=self._moves.attempts.entry(name),
+                kills=self._kills.attempts.entry(name),
+                starts=self._starts.attempts.entry(name),
                 guarding=self._guarding.get(seen.container.run, Guarding()),
-                preflight=preflight,
+                preflight=self._preflights.starts.get(seen.container.run),
                 discovery=self._preflights.discoveries.get(seen.container.run),
                 draining_for=now - since,
                 another_moves=self._another_moves(name, snapshot),
@@ -109,16 +116,24 @@ class Watchdog:
             awaits_a_move = decision.remedy is Remedy.MOVE_BACK and decision.held not in OWNER_HOLDS
             if awaits_a_move or (decision.remedy and decision.held in ROUTINE_WAITS):
                 self._draining_since[drain] = since
-            if Job.PREFLIGHT in decision.jobs:
-                had_nodes = not (seen.probe and seen.probe.has_no_nodes)
-                self._preflights.start(seen.container, snapshot.host, had_nodes=had_nodes)
-            if Job.TRY_DISCOVERY in decision.jobs:
-                self._preflights.start_discovery(seen.container)
-            if Job.MOVE_BACK in decision.jobs and (fault := seen.fault_for(Remedy.MOVE_BACK)):
-                self._moves.begin(seen, fault, now)
-            if Job.RESTART in decision.jobs and preflight:
-                self._restarts.begin(seen, preflight, now)
+            self._set_going(decision, seen, snapshot)
         return decisions
+
+    def _set_going(self, decision: Decision, seen: Assessment, snapshot: Snapshot) -> None:
+        container, jobs, now = seen.container, decision.jobs, snapshot.at
+        if Job.PREFLIGHT in jobs:
+            lacks_nodes = seen.probe.has_no_nodes if seen.probe else container.platform.wsl or not container.wants_gpu
+            self._preflights.start(container, snapshot.host, had_nodes=not lacks_nodes)
+        if Job.TRY_DISCOVERY in jobs:
+            self._preflights.start_discovery(container)
+        if Job.MOVE_BACK in jobs and (fault := seen.fault_for(Remedy.MOVE_BACK)):
+            self._moves.begin(seen, fault, now)
+        if Job.KILL_RUNNER in jobs and (fault := seen.fault_for(Remedy.KILL_RUNNER)):
+            self._kills.begin(seen, fault, now)
+        if Job.START in jobs:
+            self._starts.begin_start(seen, now)
+        if Job.RESTART in jobs and (preflight := self._preflights.starts.get(container.run)):
+            self._restarts.begin(seen, preflight, now)
 
     def _new_holds(self, decisions: Mapping[str, Decision]) -> Iterator[Notice]:
         """A wait that only a check has interrupted is not told again."""
@@ -138,8 +153,9 @@ class Watchdog:
 
     def _forgive(self, seen: Assessment, now: float) -> None:
         entry = self._restarts.attempts.entry(seen.container.name)
+        is_well = seen.has_gpu and Cause.SERVER_STUCK not in seen.causes and not seen.stall
         is_mended = seen.container.run in self._preflights.mended
-        if entry.failures_in_a_row() and not entry.open and (seen.has_gpu or is_mended):
+        if entry.failures_in_a_row() and not entry.open and (is_well or is_mended):
             self._journal.record(seen.container.name, replace(entry, forgiven_at=now), Remedy.RESTART)
 
     def _note_a_relapse(self, seen: Assessment, now: float) -> None:
@@ -168,6 +184,8 @@ class Watchdog:
             *((name, job) for name, decision in decisions.items() for job in decision.jobs),
             *((name, Job.PROBE) for name in self._guards.probes),
             *((name, Job.POLL) for name in (*self._moves.attempts.waiting(), *self._keep_alives.polls)),
+            *((name, Job.READ_HOST) for name in self._kills.attempts.waiting()),
+            *((name, Job.LIST) for name in self._starts.attempts.open()),
             *((name, Job.LIST) for name, each in restarts.items() if each.phase is not Phase.RELOADING),
         }
 
@@ -175,7 +193,16 @@ class Watchdog:
         run, moves = container.run, self._moves.attempts.entry(container.name).attempts[-1:]
         failed = (move.began for move in moves if move.outcome is Outcome.FAILURE and move.began > pause.resumed_at)
         guarding, trial = self._guarding.get(run), self._preflights.discoveries.get(run)
-        return WatchdogReading(run, bool(guarding and guarding.holds), bool(trial and trial.passed), next(failed, 0))
+        kills, restart = self._kills.attempts.entry(container.name), self._restarts.attempts.entry(container.name).open
+        return WatchdogReading(
+            run,
+            guarded=bool(guarding and guarding.holds),
+            trial_found_a_card=bool(trial and trial.passed),
+            failed_move_at=next(failed, 0),
+            killed_at=kills.attempts[-1].began if kills.attempts else 0,
+            is_restarting=restart is not None and restart.run == run,
+            resumed_at=pause.resumed_at,
+        )
 
     def _forget_and_tidy(self, snapshot: Snapshot) -> None:
         self._preflights.mended.clear()

@@ -161,7 +161,7 @@ class Simulation(Restarter):
     def usage(self, container: Container) -> Usage:
         return Usage({1: min(time.time(), self._busy_until)})
 
-    def restart(self, container: Container) -> None:
+    def restart(self, container: Container, *, is_frozen: bool = False) -> None:
         time.sleep(1)
         self.systemd_answers = True
         self.start_again()
@@ -188,6 +188,12 @@ class _Card:
 
     def usage(self, container: Container) -> Usage | None:
         return None
+
+    def sockets(self, pid: int) -> str:
+        return ""
+
+    def wants_the_cpu(self, pid: int) -> bool:
+        return False
 
     def close(self) -> None:
         pass

@@ -22,9 +22,8 @@ _CAPPED = "This keeps happening, so further messages about it are held back for 
 _MARKUP = re.compile(r"[@<]|\](?=\()")  # what begins a mention, or joins a link to its text
 
 
-def compose(news: Sequence[News], report: Report, now: float) -> Message:
+def compose(news: Sequence[News], report: Report, now: float, host: str) -> Message:
     title, kind = _headline(news)
-    host = next((item.seen.container.platform.host for item in news if item.seen), "")
 
     alike = defaultdict(list)
     for item in sorted(news, key=lambda item: (item.is_over, not any(e.incident.slow_since for e in item.entries))):
@@ -34,7 +33,12 @@ def compose(news: Sequence[News], report: Report, now: float) -> Message:
     lasted = "" if kind == "failure" else f", and lasted {duration_text(last_end - began(first))}"
     when = f"It began at {time_text(first.began)}{lasted}."
     stories = (f"{listed(names, 20)}: {story}" for story, names in alike.items())
-    body = _inert("\n\n".join([when, *stories, *[_CAPPED] * any(item.fills_a_cap for item in news)]))
+    body = "\n\n".join([when, *stories, *[_CAPPED] * any(item.fills_a_cap for item in news)])
+    return inert_message(host, title, body, kind)
+
+
+def inert_message(host: str, title: str, body: str, kind: Kind) -> Message:
+    body = _inert(body)
     return Message(
         _inert(plain(f"staygpu{host and f' on {host}'}: {title}", 130)),
         body if len(body) <= _LONGEST_BODY else body[: _LONGEST_BODY - len(_THE_REST)] + _THE_REST,
@@ -69,13 +73,17 @@ def _doubt(item: News) -> str | None:
     if seen.state is not State.OK:
         return f"Now: {describe(seen)}"
     is_cured = last.outcome is Outcome.SUCCESS or seen.container.run != last.incident.run
-    is_probed = last.incident.cause is Cause.GPU_ACCESS_LOST
+    is_probed = last.incident.cause in (Cause.GPU_ACCESS_LOST, Cause.SERVER_STUCK, Cause.RUNNER_LEAKED)
     if not (is_cured or is_probed or any(model.placement is Placement.GPU for model in seen.models)):
         return "No model has been loaded on the GPU since, so it may come back with the next load."
     return None
 
 
 def _story(item: News, report: Report) -> Iterator[str | None]:
+    if item.seen and (faults := [fault for fault in item.seen.faults if fault.of_the_host]):
+        # These words are the same for each container of the host, so they are told once.
+        yield from (f"{fault.summary}\nWhat to do: {fault.advice}" for fault in faults)
+        return
     incidents = [incident_document(entry) for entry in item.entries]
     main = next((each for each in reversed(incidents) if each["remedy"]), incidents[-1])
     harm = {

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import structlog
 
+from staygpu.notify.alarms import alarms_in, all_clear
 from staygpu.notify.message import compose
 from staygpu.notify.news import DAY, SentMessage, Stage, due_news, ended
 from staygpu.notify.sender import Destination, Failure, Message
@@ -28,6 +29,7 @@ Send = Callable[[Destination, Message], Failure | None]
 
 _TRY_FOR = 3600
 _MOST_QUEUED = 200
+_ALARM_GRACE, _ALARM_REPEATS_AFTER = 60, 3 * 3600  # an upgrade of Docker takes less than the first
 
 log = structlog.get_logger()
 
@@ -44,12 +46,14 @@ class _OutboxFile(Value):
     marks: dict[str, Stage] = {}  # by the incident's key
     told: tuple[SentMessage, ...] = ()
     queue: tuple[_Delivery, ...] = ()
-    mistakes: tuple[str, ...] = ()  # in the URLs, which have been told; since format 2
+    mistakes: tuple[str, ...] = ()  # in the URLs, which have been told; since format 2, like the next two
+    raised: frozenset[str] = frozenset()  # the alarms that have been told, and still last
+    raised_at: dict[str, Seconds] = {}
 
     def with_times(self, convert: Callable[[float], float]) -> "_OutboxFile":
         told = tuple(replace(each, at=convert(each.at)) for each in self.told)
         queue = tuple(replace(each, queued_at=convert(each.queued_at)) for each in self.queue)
-        return replace(self, told=told, queue=queue)
+        return replace(self, told=told, queue=queue, raised_at={key: convert(at) for key, at in self.raised_at.items()})
 
 
 class Outbox:
@@ -68,7 +72,8 @@ class Outbox:
             queue += tuple(_Delivery(warning, number, now) for number in range(len(destinations)))
         for mistake in self._mistakes:
             log.warning(mistake)
-        self._keep(_OutboxFile(stored.marks | stale, stored.told, queue, self._mistakes))
+        self._keep(replace(stored, marks=stored.marks | stale, queue=queue, mistakes=self._mistakes))
+        self._host, self._alarming_since = "", dict[str, float]()
         self._retries = [Backoff(first=5, longest=300) for _ in destinations]
         self._failures: dict[int, str] = {}
         self.outcomes = Counter({"success": 0, "failure": 0, "dropped": 0} if destinations else {})
@@ -80,6 +85,9 @@ class Outbox:
     def step(self, snapshot: Snapshot, report: Report) -> None:
         if not self._destinations:
             return
+        self._host = next((seen.container.platform.host for seen in snapshot.assessments), self._host)
+        if snapshot.listing:
+            self._queue_alarms(snapshot)
         if snapshot.listing and not snapshot.listing.problem:
             self._queue_news(snapshot, report)
         for number, destination in enumerate(self._destinations):
@@ -98,10 +106,24 @@ class Outbox:
         told = [each for each in old.told if now - each.at < DAY]
         if about := frozenset(topic for item in news for topic in item.topics):
             told.append(SentMessage(now, about))
-        message = compose(news, report, now)
-        queue = (*old.queue, *(_Delivery(message, number, now) for number in range(len(self._destinations))))
+        self._queue(compose(news, report, now, self._host), replace(old, marks=marks, told=tuple(told)))
+
+    def _queue_alarms(self, snapshot: Snapshot) -> None:
+        alarms, now = dict(alarms_in(snapshot, self._host)), snapshot.at
+        self._alarming_since = {key: self._alarming_since.get(key, now) for key in alarms}
+        for key in self._contents.raised - alarms.keys():
+            self._queue(all_clear(key, self._host), replace(self._contents, raised=self._contents.raised - {key}))
+        for key in alarms.keys() - self._contents.raised:
+            recent = {other: at for other, at in self._contents.raised_at.items() if now - at < _ALARM_REPEATS_AFTER}
+            if now - self._alarming_since[key] >= _ALARM_GRACE and key not in recent:
+                marked = replace(self._contents, raised=self._contents.raised | {key}, raised_at=recent | {key: now})
+                self._queue(alarms[key], marked)
+
+    def _queue(self, message: Message | None, marked: _OutboxFile) -> None:
+        now, numbers = self._clock.now(), range(len(self._destinations))
+        queue = (*marked.queue, *(_Delivery(message, number, now) for number in numbers if message))
         self.outcomes["dropped"] += len(queue[:-_MOST_QUEUED])
-        self._keep(replace(old, marks=marks, told=tuple(told), queue=queue[-_MOST_QUEUED:]))
+        self._keep(replace(marked, queue=queue[-_MOST_QUEUED:]))
 
     def _note_result(self, delivery: _Delivery, result: Failure | SourceError | None) -> None:
         problem = Failure(str(result)) if isinstance(result, SourceError) else result

@@ -101,7 +101,9 @@ def _notifications(destinations: Destinations) -> Iterator[Check]:
 
 def _container(seen: Assessment, host: HostReading, guard: Guard | None) -> Iterator[Check]:
     container = seen.container
+    faults = [Check(Mark.FAIL, "Fault", f"{fault.summary} {fault.advise(_ASK_THE_SIDECAR)}") for fault in seen.faults]
     if not container.running:
+        yield from faults
         yield Check(Mark.WARN, "Running", "It is not running, so most checks cannot be made. Start it.")
         return
     yield _processes(container, host)
@@ -111,7 +113,9 @@ def _container(seen: Assessment, host: HostReading, guard: Guard | None) -> Iter
         yield _api(seen)
     if seen.probe:
         yield _probe(seen.probe)
-    yield from (Check(Mark.FAIL, "Fault", f"{fault.summary} {fault.advise(_ASK_THE_SIDECAR)}") for fault in seen.faults)
+    yield from faults
+    if seen.stall and not seen.sources.get("api"):
+        yield Check(Mark.FAIL, "Progress", f"{seen.stall.text} {_ASK_THE_SIDECAR}")
     explained = {name for fault in seen.faults for name in fault.models}
     for model in seen.models:
         if model.placement is Placement.CPU and not model.cpu_requested:
@@ -126,7 +130,11 @@ def _processes(container: Container, host: HostReading) -> Check:
     setting = "shareProcessNamespace" if container.platform.name == "kubernetes" else "pid: host"
     if container.id in host.runners:
         return Check(Mark.OK, setting, "Its processes are in view.")
-    return Check(Mark.WARN, setting, f"Its processes are not in view, so VRAM has no holder's name. Set `{setting}`.")
+    return Check(
+        Mark.WARN,
+        setting,
+        f"Its processes are not in view, so VRAM has no holder's name, and no hang is proven. Set `{setting}`.",
+    )
 
 
 def _log(container: Container, problem: str | None) -> Check:
@@ -139,6 +147,8 @@ def _log(container: Container, problem: str | None) -> Check:
 
 
 def _api(seen: Assessment) -> Check:
+    if seen.stall and seen.sources.get("api"):
+        return Check(Mark.FAIL, "API", f"{seen.stall.text} So it may be stuck. {_ASK_THE_SIDECAR}")
     if problem := seen.sources.get("api", "it is still starting"):
         fix = f"Put staygpu on one of its networks, or set `--api-url {seen.container.name}=URL`."
         return Check(Mark.FAIL, "API", f"It does not answer: {problem}. {fix}")

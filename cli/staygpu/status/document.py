@@ -122,6 +122,8 @@ def _container(seen: Assessment, snapshot: Snapshot, report: Report) -> Document
         "last_restart_at": snapshot.wall(entry.last_restart_at),
         "attempts": _attempts(entry, snapshot),
         "moves": _attempts(report.journal.entry(name, Remedy.MOVE_BACK), snapshot),
+        "kills": _attempts(report.journal.entry(name, Remedy.KILL_RUNNER), snapshot),
+        "starts": _attempts(report.journal.entry(name, Remedy.START), snapshot),
         "permanent_fix": None if decision.hazard else seen.exposure.permanent_fix,
     }
 

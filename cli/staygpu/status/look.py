@@ -32,4 +32,7 @@ def _is_settled(snapshot: Snapshot) -> bool:
 
 def _is_known(seen: Assessment) -> bool:
     container = seen.container
-    return not container.running or (seen.complete and (container.engine.api is None or "api" in seen.sources))
+    is_checked = seen.checked_at or not (seen.processes and container.engine.api)
+    return not container.running or (
+        seen.complete and bool(is_checked) and (container.engine.api is None or "api" in seen.sources)
+    )

@@ -7,6 +7,7 @@ from staygpu_exporter.text import duration_text, listed, size_text, time_text
 
 Entry = Mapping[str, Any]
 
+_REMEDIES = {"move_back": "move", "kill_runner": "kill", "start": "start"}
 _SOURCES = {
     "logs": "Its log cannot be read",
     "api": "Its API does not answer",
@@ -62,19 +63,22 @@ def blind_spots(container: Entry) -> Iterator[str]:
 def watchdog(container: Entry) -> str | None:
     """None where it has nothing to do."""
     held, why, remedy = (container["watchdog"][key] for key in ("held", "why", "remedy"))
-    what = "move" if remedy == "move_back" else "restart"
+    what = _REMEDIES.get(remedy, "restart")
     if held == "observe_mode":  # no wait ends that
         return f"There will be no {what} ({held}). {why}"
     if held:
         return f"The {what} waits ({held}). {why}"
-    return why if remedy or container["state"] in ("fallback", "at_risk", "degraded") else None
+    return why if remedy or container["findings"] else None
 
 
 def countdown(container: Entry, now: float) -> str | None:
     held, until, remedy = (container["watchdog"][key] for key in ("held", "until", "remedy"))
     if not (until and held):
         return None
-    what, left = "Move back" if remedy == "move_back" else "Restart", duration_text(until - now)
+    what, left = (
+        "Move back" if remedy == "move_back" else _REMEDIES.get(remedy, "restart").capitalize(),
+        duration_text(until - now),
+    )
     if held != "busy":
         return f"{what} allowed again in {left}"
     is_a_deadline = remedy == "restart" and container["state"] == "fallback"
@@ -104,7 +108,7 @@ def lasted(entry: Entry) -> str:
 def harm(entry: Entry) -> str:
     count = entry["requests_on_cpu"]
     told = (
-        entry["models"] and f"Slow: {listed(entry['models'])}.",
+        entry["models"] and f"{'Held up' if entry['cause'] == 'server_stuck' else 'Slow'}: {listed(entry['models'])}.",
         count and f"At least {count} {'request' if count == 1 else 'requests'} ran on the CPU.",
         entry["may_have_cut_a_request"] and "A request may still have been open, which the restart cut.",
     )

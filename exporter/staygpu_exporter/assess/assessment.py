@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from staygpu_exporter.assess.activity import activity_of
-from staygpu_exporter.assess.detectors import DETECTORS
+from staygpu_exporter.assess.detectors import DETECTORS, OF_A_STOPPED_CONTAINER
 from staygpu_exporter.assess.exposure import is_exposed
+from staygpu_exporter.assess.hangs import stall_of, suspicions
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.model.fault import OF_THE_CARD, Cause, Fault
 from staygpu_exporter.model.snapshot import Assessment, BlindSpot
@@ -21,13 +22,19 @@ def assess(view: View) -> Assessment:
     faults: dict[Cause, Fault] = {}
     for fault in (fault for detect in DETECTORS for fault in detect(view) if _matters(fault, view, faults)):
         faults[fault.cause] = _joined(faults.get(fault.cause, fault), fault)
-    blind_spot = next(_blind_spots(view), None) if observed.expects_gpu else None
+    stall = stall_of(view)
+    blind_spot = BlindSpot.PROGRESS if stall else next(_blind_spots(view), None) if observed.expects_gpu else None
     states = (*(fault.state for fault in faults.values()), State.UNKNOWN if blind_spot else State.OK)
     return Assessment(
         container=observed.container,
         state=min(states, key=WORST_FIRST.index),
         blind_spot=blind_spot,
-        complete=bool(observed.runners.at),
+        stall=stall,
+        checked_at=observed.work.checked_at,
+        processes=frozenset(observed.work.parts),
+        processes_at=observed.work.at,
+        suspected=frozenset(suspicions(view, stall)),
+        complete=bool(observed.runners.at) and not view.exits.unread,
         is_settling=_is_settling(view),
         started_at=observed.started_at,
         faults=tuple(faults.values()),
@@ -43,6 +50,16 @@ def assess(view: View) -> Assessment:
         version=observed.log.server.version,
         comes_back_serving=observed.container.names_its_server or observed.log.shows_the_server,
         sources=dict(_sources(observed, now)),
+    )
+
+
+def assess_stopped(view: View) -> Assessment:
+    """Or paused."""
+    container = view.observed.container
+    has_ended = container.stopped_at is not None
+    faults = tuple(fault for detect in OF_A_STOPPED_CONTAINER if has_ended for fault in detect(view))
+    return Assessment(
+        container=container, state=State.DOWN, complete=has_ended and not view.exits.unread, faults=faults
     )
 
 

@@ -5,6 +5,8 @@ Where two find the same cause, the earlier one in DETECTORS is shown.
 
 from collections.abc import Callable, Iterator, Sequence
 
+from staygpu_exporter.assess import deaths, hangs
+from staygpu_exporter.assess.broken_driver import broken_driver
 from staygpu_exporter.assess.crowding import crowded_out
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.interpret.log_faults import fault_of
@@ -61,13 +63,6 @@ def _suggests_an_unseen_loss(model: Model, view: View) -> bool:
     return bool(model.claimed_gpu_ratio and model.vram == 0 and opens and not (has_another_cause or outlasted_a_move))
 
 
-def _broken_driver(view: View) -> Iterator[Fault]:
-    if view.host.driver_fault and view.observed.container.wants_gpu:
-        yield Fault(cause=view.host.driver_fault, proof=view.host.problem)
-    if (probe := view.observed.access.failed) and probe.access is Access.BROKEN:
-        yield Fault(cause=Cause.DRIVER_FAULT, detail=f"In the container, {probe.detail}.", proof=probe.detail)
-
-
 def _started_without_a_card(view: View) -> Iterator[Fault]:
     observed, log = view.observed, view.observed.log
     if not (gpuless := log.server.run.gpuless) or any(each.vram and each.placement in ON_GPU for each in view.models):
@@ -100,6 +95,8 @@ def _logged_faults(view: View) -> Iterator[Fault]:
         (started_at, read_at), load = view.last_on_gpu.get(key, (0, 0)), observed.log.server.run.loads.get(key)
         is_about_its_place = load and load.cause is fault.cause and load.placement is not Placement.FAILED
         if (read_at if is_about_its_place else started_at) >= logged_at[key]:  # NVML has disproved the former
+            continue
+        if deaths.is_from_a_known_kill(fault, logged_at[key], view):
             continue
         if any(model.key == key for model in slowed):
             yield replace(fault, models=_names([model for model in slowed if faults[model.key].cause is fault.cause]))
@@ -136,12 +133,18 @@ def _missed_for_another_reason(view: View) -> Iterator[Fault]:
 
 
 DETECTORS: tuple[Callable[[View], Iterator[Fault]], ...] = (
+    hangs.stuck,
     _lost_access,
     _left_behind_by_a_loss,
     _left_behind_by_an_unseen_loss,
-    _broken_driver,
+    broken_driver,
+    deaths.exited,
+    deaths.ended_in_its_container,
+    deaths.out_of_ram,
+    hangs.leaked,
     _started_without_a_card,
     crowded_out,
     _logged_faults,
     _missed_for_another_reason,
 )
+OF_A_STOPPED_CONTAINER = (deaths.failed_to_start, deaths.exited, deaths.out_of_ram)

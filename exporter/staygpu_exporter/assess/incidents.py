@@ -1,4 +1,5 @@
-"""The one place where incidents begin and end. An incident is one cause in one run of one container.
+"""The one place where incidents begin and end. An incident is one cause in one run of one container, but
+one whose fault ends runs goes on into the next.
 
 It ends once the readings have settled without its fault, and show where each model is that it slowed. Its end is then
 dated to when the fault was first missing.
@@ -21,6 +22,7 @@ _MOST_SPANS, _UNBROKEN = 10, 10
 _MOST_UNCLAIMED = 1000
 _NOTICED_WITHIN = 60
 _PLACED_WITHIN = 330
+_ENDS_RUNS = {Cause.SERVER_EXITED, Cause.HOST_MEMORY_EXHAUSTED}
 
 
 class _Run(Struct):
@@ -45,6 +47,8 @@ class Incidents:
         before, self._runs, changes = self._runs, {}, []
         for seen in assessments:
             run = self._runs[seen.container.run] = before.pop(seen.container.run, _Run())
+            for earlier in (each for key, each in before.items() if key.container == seen.container.run.container):
+                run.open |= {cause: earlier.open.pop(cause) for cause in _ENDS_RUNS & earlier.open.keys()}
             run.unclaimed = [*run.unclaimed, *seen.slow_requests][-_MOST_UNCLAIMED:]
             changes += [*_going_on(run, seen, now, skew), *_ending(run, seen, now)]
         return [*(_end(run, cause, now) for run in before.values() for cause in list(run.open)), *changes]
@@ -75,6 +79,7 @@ def _ending(run: _Run, seen: Assessment, now: float) -> Iterator[IncidentChange]
         cured_at = run.missing_since.setdefault(cause, now)
         may_have_fallen = any(now - _PLACED_WITHIN < each.loaded_at <= cured_at for each in unplaced)
         is_settling = seen.is_settling or (may_have_fallen and cause is Cause.GPU_ACCESS_LOST)
+        is_settling |= cause in seen.suspected
         if seen.complete and not is_settling and in_doubt.isdisjoint(run.open[cause].models):
             yield _end(run, cause, now)
     # The last lines of a slow model can come after its incident has ended.

@@ -1,12 +1,14 @@
 """What a detector may look at."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.readings import HostReading
 from staygpu_exporter.model.snapshot import Model
 from staygpu_exporter.model.value import Value
+from staygpu_exporter.observe.exits import Exits
 from staygpu_exporter.observe.observations import Observations
+from staygpu_exporter.observe.xids import SeriousXid
 
 
 class View(Value, kw_only=True):
@@ -16,6 +18,8 @@ class View(Value, kw_only=True):
     host: HostReading
     models: tuple[Model, ...]
     last_on_gpu: Mapping[str | None, tuple[float, float]]  # by key: a runner's start, and its last reading there
+    exits: Exits
+    xids: Sequence[SeriousXid]
     now: float
 
     @property

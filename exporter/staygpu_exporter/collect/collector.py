@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from staygpu_exporter.collect.follower import Follower
 from staygpu_exporter.collect.jobs import Jobs
@@ -11,7 +12,7 @@ from staygpu_exporter.collect.run_sources import RunSources, Sources, failed
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import NotFoundError, SourceError
 from staygpu_exporter.model.job import Job
-from staygpu_exporter.model.readings import Cursor, HostReading, Listing, LogStatus, Reading
+from staygpu_exporter.model.readings import Cursor, HostReading, LastLines, Listing, LogStatus, Reading
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import NANOSECONDS
 
@@ -65,19 +66,29 @@ class Collector:
             self._watched = containers
             self._reading.hurry()
 
-    def ask(self, container: Container, job: Job, *, every_node: bool) -> None:
-        """Starts a probe, a poll or a sample."""
+    def ask(self, container: Container, job: Job, **options: Any) -> None:
+        """Starts a probe, a poll, a sample or a check."""
         sources, at = self._runs[container.run], self._clock.now()
 
         def deliver(answer: Reading | SourceError) -> None:
             self._deliver(failed(job, container.run, at, str(answer)) if isinstance(answer, SourceError) else answer)
 
-        works: dict[Job, Callable[[Container], Reading]] = {
-            Job.PROBE: partial(sources.probe, every_node=every_node),
+        works: dict[Job, Callable[..., Reading]] = {
+            Job.PROBE: sources.probe,
             Job.POLL: sources.poll,
             Job.SAMPLE: sources.sample,
+            Job.CHECK: sources.check,
         }
-        self._jobs.start((job.name.lower(), container.run), partial(works[job], container), deliver)
+        self._jobs.start((job.name.lower(), container.run), partial(works[job], container, **options), deliver)
+
+    def read_last_lines(self, container: Container, exit_at: float) -> None:
+        """A short run may have ended before its log could be followed."""
+
+        def deliver(answer: LastLines | SourceError) -> None:
+            self._deliver(LastLines(container.run, exit_at) if isinstance(answer, SourceError) else answer)
+
+        work = partial(self._runs[container.run].last_lines, container, exit_at)
+        self._jobs.start(("last lines", container.run), work, deliver)
 
     def _post(self, reading: Reading) -> None:
         self._jobs.post(partial(self._deliver, reading))

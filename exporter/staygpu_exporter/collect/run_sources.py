@@ -1,24 +1,38 @@
-"""The probe, the poll and the sample of one run of a container. Each blocks."""
+"""The probe, the poll, the sample and the check of one run of a container. Each blocks."""
 
 import re
+import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from staygpu_exporter.assess.activity import DOWNLOAD_BYTES_A_SECOND, is_receiving, why_busy
 from staygpu_exporter.backoff import Backoff
 from staygpu_exporter.clock import Clock
-from staygpu_exporter.collect.connections import LIST_CONNECTIONS, read_connections
+from staygpu_exporter.collect.connections import LIST_CONNECTIONS, read_connections, read_tables
 from staygpu_exporter.gpus import Driver
 from staygpu_exporter.gpus.nvidia.probe import probe_script, read_probe
+from staygpu_exporter.interpret.last_words import last_words
 from staygpu_exporter.model.container import Connect, Container, RunId
 from staygpu_exporter.model.engine import Call
-from staygpu_exporter.model.errors import ForbiddenError, SourceError
+from staygpu_exporter.model.errors import ForbiddenError, SourceError, UnansweredError
 from staygpu_exporter.model.job import Job
-from staygpu_exporter.model.readings import Access, ActivityReading, ApiReading, Probe, ProbeReading, Reading, Usage
+from staygpu_exporter.model.readings import (
+    Access,
+    ActivityReading,
+    ApiReading,
+    CheckReading,
+    LastLines,
+    Probe,
+    ProbeReading,
+    Reading,
+    Usage,
+)
 from staygpu_exporter.model.value import Value, replace
+from staygpu_exporter.model.work import Check, Response
 from staygpu_exporter.runtimes import Runtime
-from staygpu_exporter.text import plain
+from staygpu_exporter.text import NANOSECONDS, plain
 
 _SAMPLE_SECONDS = 0.7
 _GENERIC_SAMPLE_SECONDS = 4  # longer, since video and other jobs come in bursts
@@ -26,6 +40,12 @@ _READ_COUNTERS = (
     'counts() { for file in /proc/[0-9]*/io; do read -r _ count <"$file" && echo "$file $count"; done 2>/dev/null; }; '
     "counts; sleep 1; counts"
 )
+ASK_A_PORT = (
+    r"""{ printf 'GET %s HTTP/1.0\r\nHost: localhost\r\n\r\n' "$1" >&3; read -rt 3 <&3; echo "read $?"; } """
+    '3<>"/dev/tcp/127.0.0.1/$0"'
+)
+_LAST_STATUS_IN_TIME = 128  # of bash's `read`
+_LAST_SECONDS, _LAST_BYTES = 20, 2**18
 _MOST_MODELS = 64
 _EXEC_TIMEOUT = 25
 _FORWARDING_LASTS = 10
@@ -41,6 +61,8 @@ def failed(job: Job, run: RunId, at: float, problem: str) -> Reading:
     """What a job gives in place of its reading."""
     if job is Job.PROBE:
         return ProbeReading(run, Probe(Access.CANNOT_TELL, problem, at, is_unanswered=True))
+    if job is Job.CHECK:
+        return CheckReading(run, at, None)
     return ApiReading(run, at, None, problem) if job is Job.POLL else ActivityReading(run, at, at, None, problem)
 
 
@@ -66,11 +88,43 @@ class RunSources:
             named = tuple(replace(model, name=plain(model.name, 400)) for model in models)
             return ApiReading(container.run, at, named)
         except SourceError as error:
-            problem = str(error)
+            problem, is_unanswered = str(error), isinstance(error, UnansweredError)
         except (LookupError, TypeError, ValueError, AttributeError):
-            problem = f"the answer is not that of {container.engine.name}"
+            problem, is_unanswered = f"the answer is not that of {container.engine.name}", False
         self._call = None  # its address may have changed
-        return ApiReading(container.run, at, None, problem)
+        return ApiReading(container.run, at, None, problem, is_unanswered)
+
+    def check(self, container: Container, *, pid: int, checks: Sequence[Check]) -> CheckReading:
+        """`pid` is that of any of its processes."""
+        at, connections = self._clock.now(), read_tables(self._sources.driver.sockets(pid), container.api_port)
+        responses = {}
+        for check in checks:
+            # A runner that has no port is reached through a Unix socket.
+            has_a_request = connections.clients and check.process.port in (*connections.ports_in_use, None)
+            if (has_a_request or not check.needs_a_request) and (response := self._response(container, check)):
+                responses[check.process.id] = response
+        return CheckReading(container.run, at, connections, responses)
+
+    def _response(self, container: Container, check: Check) -> Response | None:
+        """It asks from inside the container, so that no network and no proxy can be what is silent."""
+        if check.process.is_stopped:
+            return Response.STOPPED
+        command = shlex.join(["timeout", "8", "bash", "-c", ASK_A_PORT, str(check.process.port), check.path])
+        with suppress(SourceError):
+            if check.process.port and (status := re.search(r"^read (\d+)", self._execute(container, command), re.M)):
+                if int(status[1]) <= _LAST_STATUS_IN_TIME:
+                    return Response.ANSWERS
+                return (
+                    Response.OCCUPIED if self._sources.driver.wants_the_cpu(check.process.id.pid) else Response.SILENT
+                )
+        return None
+
+    def last_lines(self, container: Container, exit_at: float) -> LastLines:
+        tail = b""
+        with suppress(SourceError):
+            for data in self._runtime.log(container, int((exit_at - _LAST_SECONDS) * NANOSECONDS), follow=False):
+                tail = (tail + data)[-_LAST_BYTES:]
+        return LastLines(container.run, exit_at, *last_words(tail.decode(errors="replace"), container.engine, exit_at))
 
     def sample(self, container: Container) -> ActivityReading:
         """Reads the counters, and only then the API, since our own call would show as CPU time and traffic."""

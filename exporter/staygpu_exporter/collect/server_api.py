@@ -12,7 +12,7 @@ import requests
 import urllib3
 
 from staygpu_exporter.model.container import Container
-from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
+from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError, UnansweredError
 from staygpu_exporter.runtimes import Runtime
 from staygpu_exporter.text import plain
 from staygpu_exporter.web_client import fetch, reason_for
@@ -31,7 +31,7 @@ class ServerApi:
 
     def __call__(self, path: str, body: Mapping[str, Any] | None = None, timeout: float = 5.0) -> Any:
         status, answer = self._fetch(path, body, timeout)
-        where = plain(self._urls[0] + path if self._urls else path)
+        where = plain("".join(self._urls[:1]) + path.partition("?")[0])
         if status != 200:
             said = plain(answer[:2000].decode(errors="replace"), 160)
             raise _ERRORS.get(status, SourceError)(f"{where} gave {status}: {said}")
@@ -47,6 +47,8 @@ class ServerApi:
                 answer = fetch(url + path, body, (_CONNECT_TIMEOUT, timeout))
             except requests.RequestException as error:
                 failures.append(f"{plain(url)}: {reason_for(error)}")
+                if isinstance(error, requests.ReadTimeout):
+                    raise UnansweredError(failures[-1]) from error
                 # Only a failure to connect comes wrapped like this. After any other, the server may have the request.
                 if not isinstance(error.__context__, urllib3.exceptions.MaxRetryError):
                     break

@@ -9,7 +9,7 @@ from staygpu_exporter.model.value import Value
 STREAM_SKEW = 1.0
 
 _SECONDS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 1e-3, "µs": 1e-6, "us": 1e-6, "ns": 1e-9}
-OWN_REQUEST = "?staygpu"  # ends the path of staygpu's own loads and unloads, which are not counted
+OWN_REQUEST = "?staygpu"  # ends the path of staygpu's own requests, which are not counted
 _GENERATION = r"api/(?:generate|chat)|v1/(?:chat/completions|completions|responses|messages|audio/transcriptions)"
 _EMBEDDING = r"api/embed|api/embeddings|v1/embeddings"
 # A request refused with 4xx reached no model. 499 is a client that left.
@@ -18,6 +18,7 @@ _REQUEST = re.compile(
     rf'[^|\n]*\| +POST +"/(?:{_GENERATION}|({_EMBEDDING}))(?!{re.escape(OWN_REQUEST)}")["?]',
     re.ASCII,
 )
+_FROM_ANOTHER_HOST = re.compile(rf'\| +(?!127\.0\.0\.1 |::1 )[\w.:]+ \|[^"\n|]*"(?![^"\n]*{re.escape(OWN_REQUEST)}")')
 _PULL = re.compile(r'POST +"/api/(?:pull|create)["?]')  # creating a model pulls its base
 
 
@@ -26,6 +27,7 @@ class Requests(Value):
     embeddings: int  # how many of them
     last_line: str | None  # the line of the last one, unless that was the first line
     pull_ended: bool
+    answers_a_client: bool  # on any route, leaving out staygpu and the container's own health check
 
 
 def read_requests(text: str) -> Requests:
@@ -36,4 +38,5 @@ def read_requests(text: str) -> Requests:
         seconds.append(took + int(minutes) * 60 + int(hours or 0) * 3600 if minutes else took)
         embeddings, last = embeddings + bool(is_embedding), found.start()
     start = text.rfind("\n", 0, last)
-    return Requests(seconds, embeddings, text[start + 1 : last] if start >= 0 else None, bool(_PULL.search(text)))
+    last_line = text[start + 1 : last] if start >= 0 else None
+    return Requests(seconds, embeddings, last_line, bool(_PULL.search(text)), bool(_FROM_ANOTHER_HOST.search(text)))

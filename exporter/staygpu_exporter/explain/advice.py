@@ -5,10 +5,11 @@ Whether to restart is not said here, but by the fault itself. Any advice may hol
 
 from string import Template
 
-from staygpu_exporter.model.fault import Advice, Cause, Fault
+from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.installation import Installation
 from staygpu_exporter.model.value import replace
 
+_REBOOT = "Save the output of `sudo dmesg`, and reboot the host. If it returns, check the card's power and cooling."
 _PARTICULAR = {
     Advice.NONE: "",
     Advice.CARD_IS_HELD: (
@@ -47,6 +48,23 @@ _PARTICULAR = {
         "the lines of that load."
     ),
     Advice.SLOW_LOAD: "Put the models on a faster disk, free some RAM, or raise `OLLAMA_LOAD_TIMEOUT`.",
+    Advice.WAS_KILLED: (
+        "Look for `Out of memory` in $system_log. If it is there, free some RAM, raise any memory limit of the server, "
+        "or use a smaller model or context."
+    ),
+    Advice.MEMORY_LIMIT: (
+        "Raise that limit ($memory_limit) and create the container again, or use a smaller model or context. Free VRAM "
+        "does not make up for it."
+    ),
+    Advice.DRIVER_UPGRADED: (
+        "Reboot the host, and restart no GPU container until then: the driver was upgraded, and it would not start."
+    ),
+    Advice.CARD_IS_GONE: _REBOOT,
+    Advice.SERIOUS_XID: f"{_REBOOT} If the card works without that, `staygpu resume` ends this fault.",
+    Advice.SERVER_PROCESS_ENDED: (
+        "Its log ($logs) may say why. Have its script end with `exec` or `wait`, so that the container ends with the "
+        "server and a restart policy brings both back."
+    ),
 }
 _DEVICE_MUST_EXIST = "Check first with `ls` that the host has each such device, or the container will not start."
 _VULKAN = "Use the Vulkan backend (OLLAMA_VULKAN=1 from Ollama 0.12.11, or a Vulkan build of llama.cpp)"
@@ -87,6 +105,9 @@ _ANY_INSTALLATION = {
         "read $system_log."
     ),
     Cause.BACKEND_MISSING: "Its libraries for the GPU are missing or from another release, so $reinstall.",
+    Cause.SERVER_STUCK: "If it repeats, update the server.",
+    Cause.START_FAILED: "Once `nvidia-smi` works on the host, start it ($start). If it does not work, reboot.",
+    Cause.SERVER_EXITED: "Read its last lines ($logs) and $system_log.$start_again",
     Cause.GPU_DISABLED: "Change the setting that the line names$recreate.",
 }
 _WITHOUT_GGML = {
@@ -97,12 +118,36 @@ _WITHOUT_GGML = {
 
 
 def tailor(fault: Fault, installation: Installation, container: str = "NAME") -> Fault:
+    if fault.because and (advice := tailor(fault.because, installation, container).advice):
+        fault = replace(fault, advice=f"{advice}$start_again")
+    if fault.process and fault.remedy is Remedy.KILL_RUNNER:
+        fault = replace(fault, advice=_kill_step(fault.process.pid, installation, container))
     general = _WITHOUT_GGML.get(fault.cause) if not installation.runs_ggml else None
     advice = fault.advice or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
     if fault.particular and not (general and fault.particular in (Advice.GRAPH_TOO_BIG, Advice.BAD_ESTIMATE)):
         advice = _PARTICULAR[fault.particular]
-    advice = Template(advice).safe_substitute(_words(installation))
+    advice = Template(advice).safe_substitute(_words(installation) | _commands(installation, container))
     return replace(fault, advice=advice, restart_step=_restart_step(installation, container))
+
+
+def _kill_step(pid: int, installation: Installation, container: str) -> str:
+    step = f"`sudo kill -9 {pid}` on the host"
+    if installation.runtime == "kubernetes":
+        step = f"`kubectl exec POD -c {container} -- sh -c 'kill -9 {pid}'`"
+    return f"Kill that process ({step}). If it does not end, it hangs inside the driver: reboot."
+
+
+def _commands(installation: Installation, container: str) -> dict[str, str]:
+    if installation.runtime == "kubernetes":
+        logs = f"`kubectl logs --previous POD -c {container}`"
+        return {"logs": logs, "memory_limit": "`resources.limits.memory`", "start_again": ""}
+    start = f"`{installation.runtime} start {container}`"
+    return {
+        "logs": f"`{installation.runtime} logs --tail 50 {container}`",
+        "memory_limit": "`-m`, or `mem_limit` in Compose",
+        "start": start,
+        "start_again": f" If it is stopped, {start} starts it.",
+    }
 
 
 def _restart_step(installation: Installation, container: str) -> str:

@@ -64,7 +64,7 @@ class Notices:
                 details |= {"cause": ",".join(sorted(seen.causes)), "evidence": first.evidence}
                 if first.cause is not Cause.GPU_ACCESS_LOST:  # for that, the watchdog says what is safe
                     details["advice"] = first.advice
-            calm = seen.state in (State.OK, State.DOWN)
+            calm = seen.state in (State.OK, State.DOWN) and not seen.faults
             yield Notice(text=describe(seen), level="info" if calm else "warning", container=name, details=details)
 
     def _about_source(self, name: str | None, source: str, problem: str | None) -> Iterator[Notice]:

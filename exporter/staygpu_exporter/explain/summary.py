@@ -11,11 +11,11 @@ def describe(seen: Assessment) -> str:
         case State.OK:
             return _all_is_well(seen)
         case State.FALLBACK | State.AT_RISK:
-            return _lost(seen)
+            return f"{stuck.summary} {_lost(seen)}" if (stuck := seen.fault_of(Cause.SERVER_STUCK)) else _lost(seen)
         case State.DEGRADED:
             return " ".join(map(_fault_and_its_models, seen.faults))
         case State.DOWN:
-            return "Not running."
+            return " ".join(fault.summary for fault in seen.faults) or "Not running."
     return _what_is_unknown(seen)
 
 
@@ -25,6 +25,9 @@ def _what_is_unknown(seen: Assessment) -> str:
     in_view = "`shareProcessNamespace`" if seen.container.platform.name == "kubernetes" else "`pid: host`"
     log = "a log that shows placement (`-lv 4`)" if seen.container.engine.is_runner else "a log that it can read"
     match seen.blind_spot:
+        case BlindSpot.PROGRESS if seen.stall:
+            needs = "" if seen.processes else f" To prove one, staygpu needs {in_view}."
+            return f"{seen.stall.text} That may be a hang.{needs}"
         case BlindSpot.PLACEMENT if ended := [model.name for model in seen.models if model.runner_has_ended]:
             return f"The server lists {listed(ended)}, but its runner has ended. The next request loads it again."
         case BlindSpot.PLACEMENT if seen.sources.get("api"):
@@ -50,7 +53,7 @@ def _what_is_unknown(seen: Assessment) -> str:
 
 
 def _fault_and_its_models(fault: Fault) -> str:
-    unnamed = [name for name in fault.models if name not in fault.summary]
+    unnamed = [name for name in fault.models if name not in fault.summary and fault.cause is not Cause.SERVER_STUCK]
     return f"{fault.summary} That slows {listed(unnamed)}." if unnamed else fault.summary
 
 

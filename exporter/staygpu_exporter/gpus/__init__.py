@@ -17,4 +17,10 @@ class Driver(Protocol):
     def usage(self, container: Container) -> Usage | None:
         """None where the container's processes are not in view."""
 
+    def sockets(self, pid: int) -> str:
+        """The kernel's TCP tables for that process's network namespace."""
+
+    def wants_the_cpu(self, pid: int) -> bool:
+        """Whether any of its threads runs, or waits for its turn."""
+
     def close(self) -> None: ...

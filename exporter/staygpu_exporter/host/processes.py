@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -13,6 +14,7 @@ from staygpu_exporter.model.grant import Mount
 from staygpu_exporter.model.readings import HOST, Usage
 
 _CONTAINER_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _INTERFACE = re.compile(r"^ *([^\s:]+): *(\d{1,20})(?: +\d+){7} +(\d{1,20}) ", re.MULTILINE)
 
 
@@ -70,26 +72,53 @@ class ProcessTable:
 
 
 def command_line(pid: int) -> str:
-    with suppress(psutil.Error):
-        return " ".join(psutil.Process(pid).cmdline())
-    return ""
+    return read_proc(pid, "cmdline").replace("\0", " ").strip()
 
 
-def start_of(pid: int) -> float | None:
-    """In loop time. psutil gives only a wall time, which moves when the clock is set."""
-    with suppress(OSError, IndexError):
-        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
-        return BOOTED_AT + int(ticks) / os.sysconf("SC_CLK_TCK")
+class Stat(NamedTuple):
+    state: str
+    parent: int
+    disk_faults: int
+    cpu_seconds: float
+    start_ticks: int
+
+    @property
+    def started_at(self) -> float:
+        """In loop time. psutil gives only a wall time, which moves when the clock is set."""
+        return BOOTED_AT + self.start_ticks / _TICKS_A_SECOND
+
+
+def stat_of(pid: int | str) -> Stat | None:
+    with suppress(IndexError):
+        row = read_proc(pid, "stat").rpartition(")")[2].split()
+        return Stat(row[0], int(row[1]), int(row[9]), (int(row[11]) + int(row[12])) / _TICKS_A_SECOND, int(row[19]))
     return None
+
+
+def inner_pid_of(pid: int) -> int:
+    """Its pid in its own PID namespace."""
+    found = re.search(r"^NSpid:.*\s(\d+)$", read_proc(pid, "status"), re.MULTILINE)
+    return int(found[1]) if found else pid
+
+
+def wants_the_cpu(pid: int) -> bool:
+    """Whether any of its threads runs, or waits for its turn."""
+    threads = (stat_of(f"{pid}/task/{task.name}") for task in Path(f"/proc/{pid}/task").glob("*"))
+    return any(thread and thread.state == "R" for thread in threads)
+
+
+def read_proc(pid: int | str, name: str) -> str:
+    """Empty once the process has ended."""
+    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+        return file.readall().decode(errors="replace")
+    return ""
 
 
 def usage_of(pids: list[int]) -> Usage | None:
     cpu_seconds, interfaces = {}, ""
     for pid in pids:
-        with suppress(psutil.Error, OSError):
-            times = psutil.Process(pid).cpu_times()
-            cpu_seconds[pid] = times.user + times.system
-            interfaces = interfaces or Path(f"/proc/{pid}/net/dev").read_text(errors="replace")
+        if stat := stat_of(pid):
+            cpu_seconds[pid], interfaces = stat.cpu_seconds, interfaces or read_proc(pid, "net/dev")
     return Usage(cpu_seconds, *read_interfaces(interfaces)) if cpu_seconds else None
 
 

@@ -78,8 +78,10 @@ def failure_fault(entry: LogEntry, complaint: LogEntry | None = None) -> Fault:
         return fault_of(Cause.RUNNER_CRASH, complaint, "The loader gave up.", Advice.LOAD_REFUSED)
     if "timed out waiting" in error:
         return fault_of(Cause.RUNNER_CRASH, entry, "The load timed out.", Advice.SLOW_LOAD)
-    killed = "It was killed, which is most often the kernel's answer to too little RAM."
-    return fault_of(Cause.RUNNER_CRASH, entry, killed if "signal: killed" in error else "")
+    if "signal: killed" in error:
+        killed = "It was killed, which is most often the kernel's answer to too little RAM."
+        return fault_of(Cause.RUNNER_CRASH, entry, killed, Advice.WAS_KILLED)
+    return fault_of(Cause.RUNNER_CRASH, entry)
 
 
 def _error_within(text: str) -> facts.GpuError | None:

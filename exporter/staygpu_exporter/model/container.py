@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from staygpu_exporter.model.engine import Call, Engine
 from staygpu_exporter.model.grant import Grant, Platform
-from staygpu_exporter.model.value import Value
+from staygpu_exporter.model.value import Count, Seconds, Value
 
 
 class RunId(Value):
@@ -22,6 +22,18 @@ class Dependent(Value):
     may_restart: bool
 
 
+class Exit(Value):
+    """An end of a run that nobody asked for."""
+
+    at: Seconds
+    code: Count
+
+
+def is_a_death(exit_code: int) -> bool:
+    """130 and 143 follow SIGINT and SIGTERM, which somebody has sent."""
+    return exit_code > 0 and exit_code not in (130, 143)
+
+
 class Container(Value, kw_only=True):
     name: str
     run: RunId
@@ -33,11 +45,16 @@ class Container(Value, kw_only=True):
     cpu_only: bool = False  # by a flag or a variable
     started_at: float = 0.0
     stopped_at: float | None = None  # None while it runs or is paused
+    exits: tuple[Exit, ...] = ()  # the latest that the runtime knows of, in any of its runs
+    stop_asked_at: float = 0.0
+    start_error: str | None = None  # why its last start failed, if that is about the GPU and it is meant to run
+    memory_limit: int = 0
+    oom_killed_at: float = 0.0  # when the kernel last killed one of its processes for lack of RAM
     log_since: int = 0  # nanoseconds; earlier lines belong to earlier runs
     tty: bool = False
     own_network: bool = True  # otherwise its traffic counters are shared with others
     api_urls: tuple[str, ...] = ()
-    api_port: int | None = None  # on its own loopback, for when none of those addresses answers
+    api_port: int | None = None  # on its own loopback
     keep_alive: float = math.inf  # its server's default
     names_its_server: bool = True  # its command does. Otherwise a script may start one, or a person by exec.
     mode: str | None = None  # from its label

@@ -46,6 +46,7 @@ class Counts(Struct, kw_only=True):
     faults: Counter[Cause] = field(default_factory=Counter)
     requests: Histogram = Histogram.empty(_REQUEST_BOUNDS)
     requests_on_cpu: int = 0
+    exits: int = 0
     prompt: Tokens | None = None  # None until the log has had a timing line
     generated: Tokens | None = None
 

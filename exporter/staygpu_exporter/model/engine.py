@@ -60,6 +60,7 @@ class Api(Value, kw_only=True):
     unload_waits: bool = False  # the server lets running requests finish first
     keep_alive: Callable[[Environment], float] = lambda _: math.inf  # the default, in seconds
     forwards: bool = False  # it passes some requests on to other hosts
+    health_path: str = "/health"  # answers at once, and wakes nothing
 
 
 class Engine(Value, kw_only=True, eq=False):
@@ -78,6 +79,7 @@ class Engine(Value, kw_only=True, eq=False):
     logs_requests: bool = False  # with an access line for each, staygpu's polls among them
     api: Api | None = None  # without one staygpu cannot tell what a restart would interrupt, and makes none unasked
     runner: Callable[[str], RunnerArguments | None] = lambda _: None  # reads the command of a process that runs a model
+    own_runner: str | None = None  # a pattern for the commands that only its server gives, if those can outlive it
     serves: Callable[[str], bool] = lambda _: True  # False for the command of a one-off client
     cpu_only: Callable[[str, Environment], bool] = lambda _command, _environment: False
     discovery_script: str | None = None  # for `sh` in a trial container: prints what the server's search for GPUs finds

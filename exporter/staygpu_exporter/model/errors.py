@@ -9,5 +9,9 @@ class ForbiddenError(SourceError):
     """A proxy, a role or an API key forbids the call, so trying again will not help."""
 
 
+class UnansweredError(SourceError):
+    """The connection was accepted, and no answer came in time."""
+
+
 class NotFoundError(SourceError):
     pass

@@ -23,6 +23,7 @@ class RunnerArguments(Value):
     context: int | None = None  # for one request
     cpu_requested: bool = False
     gpu_layers: int | None = None
+    port: int | None = None
     keeps_tensors_in_ram: bool = False  # by request, as for a mixture of experts
     cpu_build: bool = False  # older releases of Ollama have a runner for each backend
     options: RunnerOptions = RunnerOptions()

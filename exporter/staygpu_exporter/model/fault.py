@@ -4,6 +4,7 @@ from enum import Enum, StrEnum, auto
 
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import State
+from staygpu_exporter.model.work import ProcessId
 
 
 class Cause(StrEnum):
@@ -20,6 +21,10 @@ class Cause(StrEnum):
     DEVICE_PERMISSION = "device_permission"
     GPU_DISABLED = "gpu_disabled"
     BACKEND_MISSING = "backend_missing"
+    SERVER_STUCK = "server_stuck"
+    RUNNER_LEAKED = "runner_leaked"
+    START_FAILED = "start_failed"
+    SERVER_EXITED = "server_exited"
 
 
 MEANING = {
@@ -36,6 +41,10 @@ MEANING = {
     Cause.DEVICE_PERMISSION: "The server's user may not open the GPU's device files.",
     Cause.GPU_DISABLED: "A setting keeps the server from using the GPU.",
     Cause.BACKEND_MISSING: "The program did not load its GPU backend, the library that does the work on the card.",
+    Cause.SERVER_STUCK: "The server is stuck.",
+    Cause.RUNNER_LEAKED: "A runner has outlived its server.",
+    Cause.START_FAILED: "The container could not start, because its GPU was not ready.",
+    Cause.SERVER_EXITED: "The server ended, and nobody had asked it to.",
 }
 # With one of these the server cannot use the card for any model.
 CARD_UNUSABLE = (
@@ -56,6 +65,8 @@ class Remedy(StrEnum):
 
     GUARD = "guard"
     MOVE_BACK = "move_back"
+    KILL_RUNNER = "kill_runner"
+    START = "start"
     RESTART = "restart"
 
 
@@ -75,6 +86,12 @@ class Advice(Enum):
     LOAD_REFUSED = auto()
     SLOW_LOAD = auto()
     RELOAD_BY_HAND = auto()
+    WAS_KILLED = auto()
+    MEMORY_LIMIT = auto()
+    DRIVER_UPGRADED = auto()
+    CARD_IS_GONE = auto()
+    SERIOUS_XID = auto()
+    SERVER_PROCESS_ENDED = auto()
 
 
 class Fault(Value, kw_only=True):
@@ -83,8 +100,12 @@ class Fault(Value, kw_only=True):
     held_now: str = ""  # who holds the card at this moment
     advice: str = ""  # what the owner can do. It never suggests a restart: `advise` adds that where it is safe.
     particular: Advice | None = None  # which `advice` to give, where that of its cause does not fit
+    because: "Fault | None" = None  # the fault behind it, whose advice it takes
     remedy: Remedy | None = None  # what cures it. For lost access, the guard is tried before a restart.
     models: tuple[str, ...] = ()  # the names of those that it slows
+    process: ProcessId | None = None  # the one that hangs or has leaked
+    stops_everything: bool = False  # no request to this server can end, so a restart need wait for none
+    of_the_host: bool = False  # every container on the card has it
     proof: str | None = None  # a reading that no client can forge. staygpu applies a remedy only with one.
     never_restart: bool = False  # the proof is enough for a move only
     awaits_a_trial: bool = False  # a trial of the same server could show that a restart cures it

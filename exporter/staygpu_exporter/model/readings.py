@@ -6,8 +6,9 @@ from enum import StrEnum
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.facts import LogEntry, RunnerArguments
-from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.value import Value
+from staygpu_exporter.model.work import Connections, Responses, Vitals
 
 HOST = "(host)"  # holds the VRAM of processes outside containers
 Holders = Mapping[tuple[str, str], int]  # bytes of VRAM, by holder and GPU
@@ -40,13 +41,6 @@ class Usage(Value):
     loopback_bytes: int = 0
     received_bytes: int = 0
     sent_bytes: int = 0
-
-
-class Connections(Value):
-    """Those of a server that lead out of its container."""
-
-    clients: frozenset[str] = frozenset()  # their addresses
-    has_upstream: bool = False  # it is itself a client of another host
 
 
 class Gpu(Value, kw_only=True):
@@ -119,11 +113,14 @@ class HostReading(Reading, kw_only=True):
     gpus: tuple[Gpu, ...] = ()
     holders: Holders = {}  # by container id, or HOST
     runners: Mapping[str, tuple[Runner, ...]] = {}  # by id, for the containers in view
+    vitals: Mapping[str, Vitals] = {}  # the same
     containers: frozenset[str] = frozenset()  # the ids of those whose processes were looked for
     xids: tuple[tuple[str, int], ...] = ()  # new ones, by GPU
     problem: str | None = None
     driver_fault: Cause | None = None  # set where the problem is the host's, not the sidecar's
+    driver_detail: str = ""  # of that fault, where the cards still give readings
     broken_card: str | None = None  # what is wrong with one card, while others answer
+    needs_a_reboot: bool = False  # a card has fallen off the bus, or needs a reset
     hung: bool = False
     own_access_lost: bool = False
 
@@ -154,12 +151,30 @@ class WatchdogReading(RunReading):
     guarded: bool = False
     trial_found_a_card: bool = False  # a trial of the same server did
     failed_move_at: float = 0.0  # when its last move began, if that failed
+    killed_at: float = 0.0  # when it last set out to kill a runner
+    is_restarting: bool = False  # it has asked for this run's end
+    resumed_at: float = 0.0
 
 
 class ApiReading(RunReading):
     at: float
     models: tuple[Served, ...] | None
     problem: str | None = None
+    is_unanswered: bool = False  # the connection was accepted
+
+
+class CheckReading(RunReading):
+    at: float
+    connections: Connections | None  # None where they cannot be read
+    responses: Responses = {}  # of the processes that could be checked
+
+
+class LastLines(RunReading):
+    """What the log shows just before an exit."""
+
+    exit_at: float
+    fault: Fault | None = None
+    line: str = ""
 
 
 class ActivityReading(RunReading):

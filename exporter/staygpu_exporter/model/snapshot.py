@@ -12,6 +12,7 @@ from staygpu_exporter.model.grant import Exposure
 from staygpu_exporter.model.readings import HostReading, Listing, Probe
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import Placement, State
+from staygpu_exporter.model.work import ProcessId
 
 
 class Model(Value, kw_only=True):
@@ -22,6 +23,7 @@ class Model(Value, kw_only=True):
     cause: Cause | None = None
     gpu_layers_ratio: float | None = None
     claimed_gpu_ratio: float | None = None
+    runner_pid: int | None = None
     vram: int | None = None  # that its runner holds
     need: int | None = None  # the VRAM that it would take to be wholly on the GPU
     cpu_requested: bool = False
@@ -32,6 +34,7 @@ class Model(Value, kw_only=True):
     reload_context: int | None = None
     options: RunnerOptions = RunnerOptions()
     pinned: bool = False
+    was_pinned: bool = False  # until the server set out to unload it, which a stuck request holds up
     keep_alive: float | None = None  # unless that is the server's default
     used_after: float = 0.0  # a request to it has ended since then
     lacks_room: bool = False  # loading it again now would push another model off the card, or may
@@ -77,12 +80,25 @@ class BlindSpot(Enum):
     MODELS = auto()
     PLACEMENT = auto()
     WISH = auto()  # why a model is not wholly on the GPU
+    PROGRESS = auto()  # whether its work moves on
+
+
+class Stall(Value):
+    """A sign of a hang that is no proof, or not yet."""
+
+    text: str
+    is_overdue: bool  # it has lasted for --stuck-after
 
 
 class Assessment(Value, kw_only=True):
     container: Container
     state: State
     blind_spot: BlindSpot | None = None
+    stall: Stall | None = None
+    suspected: frozenset[Cause] = frozenset()  # their proof takes time, so their absence does not end an incident
+    checked_at: float = 0.0  # when its processes were last checked
+    processes: frozenset[ProcessId] = frozenset()  # its server and its runners
+    processes_at: float = 0.0
     complete: bool = False  # otherwise a fault that is not listed may only be out of sight
     is_settling: bool = False  # its models have just changed, and the next readings may show more
     started_at: float = 0.0
@@ -108,6 +124,9 @@ class Assessment(Value, kw_only=True):
     def causes(self) -> frozenset[Cause]:
         return frozenset(found.cause for found in self.faults)
 
+    def fault_of(self, cause: Cause) -> Fault | None:
+        return next((fault for fault in self.faults if fault.cause is cause), None)
+
     def fault_for(self, remedy: Remedy) -> Fault | None:
         return next((fault for fault in self.faults if fault.remedy is remedy), None)
 
@@ -119,6 +138,7 @@ class Snapshot(Value, kw_only=True):
     host: HostReading | None = None
     holders: Mapping[tuple[str, str], int] = {}  # bytes by container name and GPU
     xids: Mapping[tuple[str, int], int] = {}  # counts by GPU and code
+    host_faults: frozenset[Cause] = frozenset()  # of the driver or a card, by NVML
     assessments: tuple[Assessment, ...] = ()
     counts: Mapping[str, Counts] = {}  # of the containers whose backlog has been read
     changes: tuple[Change, ...] = ()  # since the last snapshot

@@ -13,6 +13,7 @@ from staygpu_exporter.observe.room import Room
 from staygpu_exporter.observe.runners import Runners
 from staygpu_exporter.observe.served import Listed, ServedModels
 from staygpu_exporter.observe.traffic import Answers, Traffic
+from staygpu_exporter.observe.work import Work
 from staygpu_exporter.text import stamp_seconds
 
 SILENT_LOAD = 3  # seconds without a line, after which the API can show that a load has ended
@@ -28,6 +29,7 @@ class WatchSettings(Value):
     interval: float = 5.0
     probe_interval: float = 15.0
     trust_log: bool = False
+    stuck_after: float = 300.0
 
 
 class Observations:
@@ -37,11 +39,28 @@ class Observations:
         self.first_seen_at, self.started_at = now, min(container.started_at - skew, now)
         self.log, self.traffic = LogHistory(container), Traffic(has_access_lines=container.engine.logs_requests)
         self.access, self.served = AccessHistory(now, self.started_at, was_denied=denied), ServedModels()
-        self.runners, self.room = Runners(), Room()
+        self.runners, self.room, self.work = Runners(), Room(), Work()
         self.watchdog = WatchdogReading(container.run)
         self.sampled: ActivityReading | None = None
         self.quiet_since: float | None = None  # by an unbroken row of samples
         self.was_updated = False
+        self.oom_killed_at, self.model_at_the_kill = 0.0, ""
+        self.add_listing(container, now, skew, is_first=True)
+
+    def add_listing(self, container: Container, now: float, skew: float, *, is_first: bool = False) -> None:
+        if container.oom_killed_at and (is_first or container.oom_killed_at != self.container.oom_killed_at):
+            self.oom_killed_at, self.model_at_the_kill = min(container.oom_killed_at - skew, now), self._latest_model()
+        if container.running != self.container.running:
+            self.work = Work()
+        self.container = container
+
+    def _latest_model(self) -> str:
+        """The one that is loading, or else the last that did."""
+        load = self.log.server.loading or self.log.server.run.latest_load
+        if load is None:
+            return ""
+        names = self.log.server.names | self.served.names
+        return names.get(load.model or "") or load.title or load.model or ""
 
     def add_entries(self, entries: tuple[LogEntry, ...], counts: Counts, now: float, skew: float) -> list[Ended]:
         def time_of(line: str) -> float:
@@ -57,12 +76,16 @@ class Observations:
     def add_host(self, host: HostReading) -> None:
         self.runners.add(host.runners.get(self.container.id), host.at)
         self.room.add(self.container, host.gpus, self.log.server.run.cards_size, host.at)
+        vitals = host.vitals.get(self.container.id) if self.container.running else None
+        is_unbroken = host.at - self.work.at < 2 * self.settings.interval + GRACE
+        self.work.add(vitals, self.room.cards, host.at, is_unbroken=is_unbroken)
 
     def add_api(self, read: ApiReading, skew: float) -> None:
         if read.models is None:
-            self.served.add_failure(read.problem, is_loading=self.is_loading(read.at))
+            self.served.add_failure(read, is_loading=self.is_loading(read.at))
         else:
             self.served.add(read, self.log, self._load_began, skew)
+            self.work.note_an_answer()
 
     def add_sample(self, sampled: ActivityReading) -> None:
         unbroken = self.sampled is not None and sampled.since - self.sampled.at < _LONGEST_GAP

@@ -9,6 +9,7 @@ from staygpu_exporter.observe.log import LogHistory
 
 _FAILURES_THAT_COUNT = 3  # one slow or failed poll means nothing
 _ANSWER_LASTS = 120
+_POLL_TAKES = 5
 _MOST_GONE = 64
 
 
@@ -18,25 +19,29 @@ class Listed(Value):
     expires_at: float | None = None  # in loop time
     settled_at: float = 0.0  # a poll that showed its load to be over: Ollama's expiry moves with the clock until then
     moved: tuple[float, float] = (0, 0)  # the polls between which its expiry last moved; the first may be 0
+    was_pinned: bool = False  # until its expiry was brought forward to the present
 
 
 class ServedModels:
     def __init__(self) -> None:
         self.models: dict[str, Listed] = {}  # by name, from the last answer however old
+        self.names: dict[str, str] = {}  # by key, of those that have left too
         self.gone_after: dict[str | None, float] = {}  # by key: the last poll that listed a model before it left
         self.at = self.up_since = self.changed_at = self.used_at = 0.0
         self.unloaded_at = 0.0  # a model has left, and none has come since
         self.unlogged_at = 0.0  # the first answered poll that no line of the log has followed
         self.failures = 0
+        self.unanswered_since = 0.0  # though each connection was accepted
         self.problem: str | None = None
 
     def is_current(self, now: float) -> bool:
         return not self.problem and now - self.at < _ANSWER_LASTS
 
-    def add_failure(self, problem: str | None, *, is_loading: bool) -> None:
+    def add_failure(self, read: ApiReading, *, is_loading: bool) -> None:
         self.failures += 1
+        self.unanswered_since = (self.unanswered_since or read.at) if read.is_unanswered else 0
         if self.failures >= _FAILURES_THAT_COUNT and not is_loading:
-            self.problem, self.up_since = problem, 0
+            self.problem, self.up_since = read.problem, 0
 
     def add(self, read: ApiReading, log: LogHistory, load_began: Callable[[str | None], float], skew: float) -> None:
         """`load_began` gives the last sign that a model was being loaded. A poll before that has settled nothing."""
@@ -44,6 +49,8 @@ class ServedModels:
         self.models = {each.name: self._listed(each, at, load_began(each.key), skew) for each in read.models or ()}
         gone = {old.served.key: self.at for name, old in before.items() if name not in self.models}
         self.gone_after = dict([*self.gone_after.items(), *gone.items()][-_MOST_GONE:])
+        names = self.names | {each.key: each.name for each in read.models or () if each.key}
+        self.names = dict(list(names.items())[-_MOST_GONE:])
         if self._may_have_left_unlisted(log):
             self.unloaded_at = at
         if self.at and before.keys() != self.models.keys():
@@ -53,6 +60,7 @@ class ServedModels:
             self.used_at = at
         self.unlogged_at = at if self.unlogged_at <= log.read_at else self.unlogged_at
         self.at, self.up_since, self.failures, self.problem = at, self.up_since or at, 0, None
+        self.unanswered_since = 0
 
     def _listed(self, served: Served, at: float, load_began: float, skew: float) -> Listed:
         old, expires_at = self.models.get(served.name), served.expires_at and served.expires_at - skew
@@ -62,7 +70,8 @@ class ServedModels:
         if not (settled_at or served.busy) and (expires_at is None or (stands_still and self.at > load_began)):
             settled_at = at
         expires_at, moved = (old.expires_at, old.moved) if stands_still else (expires_at, (self.at, at))
-        return Listed(served, old.since, expires_at, settled_at, moved)
+        was_pinned = (old.served.pinned or old.was_pinned) and expires_at is not None and expires_at < at + _POLL_TAKES
+        return Listed(served, old.since, expires_at, settled_at, moved, was_pinned)
 
     def _may_have_left_unlisted(self, log: LogHistory) -> bool:
         """A model can come and go between two polls, or go just before the first."""

@@ -20,7 +20,8 @@ class Answers(NamedTuple):
 class Traffic:
     def __init__(self, *, has_access_lines: bool) -> None:
         self._has_access_lines = has_access_lines
-        self.last_request_at = self.pull_began_at = 0.0
+        self.last_request_at = self.pull_began_at = self.client_answered_at = 0.0
+        self.open_tasks = 0  # by llama-server's lines
         self.tokens_a_second: float | None = None  # of the latest request
 
     def add(self, fact: facts.Fact, counts: Counts, at: float, time_of: Callable[[str], float]) -> Answers | None:
@@ -28,12 +29,17 @@ class Traffic:
             case facts.AccessLines():
                 requests = read_requests(fact.text)
                 self.pull_began_at = 0 if requests.pull_ended else self.pull_began_at
+                if requests.answers_a_client:
+                    self.client_answered_at = max(
+                        at, time_of(fact.text.rpartition("\n")[2]) if "\n" in fact.text else 0
+                    )
                 if requests.seconds:
                     counts.requests = counts.requests.plus(requests.seconds)
                     last_at = time_of(requests.last_line) if requests.last_line else at
                     self.last_request_at = max(self.last_request_at, last_at)
                     return Answers(at, last_at, len(requests.seconds) - requests.embeddings, requests.embeddings)
             case facts.RequestSeen():
+                self.open_tasks = max(self.open_tasks + (-1 if fact.ended else 1), 0)
                 self.last_request_at = max(self.last_request_at, at)
                 return Answers(at, at, 0, 1) if fact.ended and not self._has_access_lines else None
             case facts.Timing():
@@ -42,6 +48,9 @@ class Traffic:
                     self.tokens_a_second = fact.tokens / fact.seconds
             case facts.LoadFinished() | facts.LoadFailed():
                 self.last_request_at, self.tokens_a_second = max(self.last_request_at, at), None
+                self.open_tasks = 0
+            case facts.ModelUnloaded():
+                self.open_tasks = 0
             case facts.PullBegan():
                 self.pull_began_at = at
         return None

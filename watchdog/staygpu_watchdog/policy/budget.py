@@ -20,4 +20,4 @@ def restart_backoff(
 ) -> Decision | None:
     spent = [at for at in made if situation.now - at < limits.restart_window]
     due = spent[-1] + pause_after(len(spent), limits.restart_backoff, limits.restart_window) if spent else 0
-    return situation.wait("staygpu tried a restart only a moment ago.", Reason.BACKOFF, max(due, least_due))
+    return situation.wait("staygpu tried that only a moment ago.", Reason.BACKOFF, max(due, least_due))

@@ -16,7 +16,7 @@ _LONGEST_TRIAL_PAUSE = 900
 
 
 class Reason(StrEnum):
-    """Why a needed restart or move waits. The values are public."""
+    """Why a needed remedy waits. The values are public."""
 
     OBSERVE_MODE = "observe_mode"
     PAUSED = "paused"
@@ -46,6 +46,7 @@ class Limits(Value, kw_only=True):
     relapse_window: float = 120.0
     move_back_after: float = 300.0
     moves_an_hour: int = 6
+    kills_an_hour: int = 6
 
 
 class Preflight(Value):
@@ -69,6 +70,8 @@ class Situation(Value, kw_only=True):
     skew: float = 0.0
     restarts: JournalEntry = JournalEntry()
     moves: JournalEntry = JournalEntry()
+    kills: JournalEntry = JournalEntry()
+    starts: JournalEntry = JournalEntry()
     guarding: Guarding = Guarding()
     pause: Pause = Pause()
     journal_problem: str | None = None

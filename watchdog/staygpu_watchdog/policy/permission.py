@@ -21,7 +21,7 @@ def forbidden(container: Container, situation: Situation, limits: Limits) -> Dec
 
 
 def needs_the_label(seen: Assessment) -> Decision | None:
-    """For a restart only."""
+    """For a restart, a start and a kill."""
     container = seen.container
     if container.only_by_watch_all:
         why = "It is watched only through --watch all"

@@ -6,10 +6,12 @@ from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import listed
 from staygpu_watchdog.attempt import Outcome, describe_attempt, holds_turn
 from staygpu_watchdog.policy.decision import OWNER_HOLDS, Decision, Limits, Reason, Situation
+from staygpu_watchdog.policy.kill_runner import decide_kill, failed_kill
 from staygpu_watchdog.policy.late_driver import decide_trial
 from staygpu_watchdog.policy.move_back import can_move, decide_move
 from staygpu_watchdog.policy.permission import needs_the_label
 from staygpu_watchdog.policy.restart import decide_restart, restart_hazard, why_not_restartable
+from staygpu_watchdog.policy.start import decide_start
 
 NOTHING_TO_DO = Decision("No restart is needed.")
 
@@ -21,10 +23,20 @@ def decide(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
 
 
 def _choose(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
-    if attempt := situation.restarts.open or situation.moves.open:
+    if attempt := situation.restarts.open or situation.starts.open or situation.kills.open:
         takes_turn = attempt.remedy is Remedy.RESTART and holds_turn(attempt, situation.now)
         return Decision(describe_attempt(attempt), takes_turn=takes_turn, remedy=attempt.remedy)
+    if seen.fault_for(Remedy.START):
+        return replace(decide_start(seen, situation, limits), remedy=Remedy.START)
+    if stuck := seen.fault_of(Cause.SERVER_STUCK):  # before a move ends, which may be waiting for that very runner
+        return _for_a_hang(seen, stuck, situation, limits)
+    if attempt := situation.moves.open:
+        return Decision(describe_attempt(attempt), remedy=attempt.remedy)
+    leak = seen.fault_of(Cause.RUNNER_LEAKED)
+    kill = replace(decide_kill(seen, leak, situation, limits), remedy=Remedy.KILL_RUNNER) if leak else None
     fault = seen.fault_for(Remedy.RESTART) or seen.fault_for(Remedy.MOVE_BACK)
+    if kill and not (kill.held and fault):
+        return kill
     if fault is None and any(each.awaits_a_trial for each in seen.faults):
         return decide_trial(seen, situation, limits)
     if fault is None:
@@ -41,6 +53,12 @@ def _choose(seen: Assessment, situation: Situation, limits: Limits) -> Decision:
         move = decide_move(seen, fault, situation, limits)
         if not _needs_a_restart(seen, fault, move, situation, limits):
             return replace(move, remedy=Remedy.MOVE_BACK)
+    return replace(decide_restart(seen, fault, situation, limits), remedy=Remedy.RESTART)
+
+
+def _for_a_hang(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision:
+    if fault.remedy is Remedy.KILL_RUNNER and not failed_kill(seen, fault, situation):
+        return replace(decide_kill(seen, fault, situation, limits), remedy=Remedy.KILL_RUNNER)
     return replace(decide_restart(seen, fault, situation, limits), remedy=Remedy.RESTART)
 
 

@@ -1,6 +1,6 @@
 """When to restart a container. A pure function: the first rule that has something to say decides.
 
-Invariants: no restart without a proof from a probe or a trial (or --trust-log), none beyond the budget, and
+Invariants: no restart without a proof from a probe, a check or a trial (or --trust-log), none beyond the budget, and
 no wait without a reason.
 """
 
@@ -15,12 +15,13 @@ from staygpu_exporter.text import duration_text, listed
 from staygpu_watchdog.attempt import Outcome
 from staygpu_watchdog.policy.budget import over_budget, restart_backoff
 from staygpu_watchdog.policy.decision import DRIVER_UPGRADED, Decision, Limits, Reason, Situation
+from staygpu_watchdog.policy.kill_runner import checked_again
 from staygpu_watchdog.policy.late_driver import already_restarted
 from staygpu_watchdog.policy.permission import forbidden, needs_the_label
 
 _FAILURES_THAT_HOLD = 2
 _FIRST_RELAPSE_HOLD, _LONGEST_RELAPSE_HOLD = 600, 7 * 86400
-_NOT_CURED = "Two restarts in a row did not bring the GPU back. Check the host, then run `staygpu resume`."
+_NOT_CURED = "Two restarts in a row did not cure it. Check the host, then run `staygpu resume`."
 _AFTER_A_CANCEL = 10
 _PREFLIGHT_RETRY, _PREFLIGHT_RETRY_NOT_CURED, _PREFLIGHT_LASTS = 20, 60, 45
 _PROBE_LASTS = 27  # a probe's time is that of its start, and it may run for 25 seconds
@@ -36,8 +37,9 @@ def decide_restart(seen: Assessment, fault: Fault, situation: Situation, limits:
         or situation.unwritten("restart")
         or _would_not_work(seen, situation)
         or (Decision(why, Reason.NOT_RESTARTABLE) if (why := _would_unpin(seen)) else None)
-        or _prepared(_would_disturb(seen, fault, situation, limits), seen, situation, limits)
-        or _last_checks(seen, situation, limits)
+        or (_before_ending_a_hang if fault.cause is Cause.SERVER_STUCK else _before_regaining_the_gpu)(
+            seen, fault, situation, limits
+        )
         or Decision("Restarting it.", jobs=(Job.RESTART,), takes_turn=True)
     )
 
@@ -130,6 +132,27 @@ def _would_not_come_back(seen: Assessment, situation: Situation) -> str | None:
     return f"A restart would leave it stopped or without the GPU: {problems[0]}." if problems else None
 
 
+def _before_ending_a_hang(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
+    preflight, left = situation.preflight, limits.drain_timeout - situation.draining_for
+    if situation.turn_of:
+        return _queued(situation)
+    if not fault.stops_everything and left > 0:
+        why = f"Waiting for {duration_text(limits.drain_timeout)}, so that requests to its other models can finish."
+        return Decision(why, Reason.BUSY, until=situation.now + left)
+    if preflight is None or situation.now - preflight.at >= _PREFLIGHT_LASTS:
+        return Decision("Checking that a restart can work.", jobs=(Job.PREFLIGHT,), takes_turn=True)
+    return checked_again(seen, situation)
+
+
+def _before_regaining_the_gpu(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
+    wait = _prepared(_would_disturb(seen, fault, situation, limits), seen, situation, limits)
+    return wait or _last_checks(seen, situation, limits)
+
+
+def _queued(situation: Situation) -> Decision:
+    return Decision(f"Containers restart one at a time, and it is {situation.turn_of}'s turn.", Reason.QUEUED)
+
+
 def _would_disturb(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
     is_slow = seen.state is State.FALLBACK or fault.cause is Cause.STARTED_BEFORE_DRIVER
     activity, fallback = seen.activity, is_slow and seen.container.engine.api is not None
@@ -140,7 +163,7 @@ def _would_disturb(seen: Assessment, fault: Fault, situation: Situation, limits:
         why = f"A loaded model still works on the GPU. Waiting until it is unloaded, or has had no request for {quiet}."
         return Decision(why, Reason.BUSY, until=activity.last_request_at + limits.at_risk_quiet)
     if situation.turn_of:
-        return Decision(f"Containers restart one at a time, and it is {situation.turn_of}'s turn.", Reason.QUEUED)
+        return _queued(situation)
     # Lines alone, which a client can forge, are no reason to cut a request to a model that works.
     is_only_logged = seen.models and not any(model.missed_the_gpu for model in seen.models)
     may_cut = fallback and not (is_only_logged and fault.cause is Cause.GPU_ACCESS_LOST)

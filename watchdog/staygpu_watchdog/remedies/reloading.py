@@ -24,9 +24,20 @@ def as_they_are(models: Iterable[Model], earlier: Iterable[Reload] = ()) -> tupl
     return tuple(reloads.values())
 
 
+def as_before_a_hang(models: Iterable[Model]) -> list[Model]:
+    """A request that waits for a stuck runner clears its pin. One that was on the CPU by request goes there again."""
+
+    def restored(model: Model) -> Model:
+        named = model.options.named | ({"num_gpu": 0} if model.cpu_requested and model.logged else {})
+        return replace(model, pinned=model.pinned or model.was_pinned, options=replace(model.options, named=named))
+
+    return list(map(restored, models))
+
+
 def reload(models: Sequence[Reload], seen: Assessment, connect: Connect) -> dict[str, SourceError | None]:
     """A client that came first has chosen the model's options itself. Only its keep-alive is then missing."""
-    loaded = {model.name: {"context": model.reload_context, "options": model.options} for model in seen.models}
+    running = (model for model in seen.models if not model.runner_has_ended)
+    loaded = {model.name: {"context": model.reload_context, "options": model.options} for model in running}
     missing = (model for model in models if model.is_kept or model.name not in loaded)
     return load([replace(model, **loaded.get(model.name, {})) for model in missing], seen.container, connect)
 

@@ -44,4 +44,5 @@ def read_runner(command: str) -> RunnerArguments | None:
     downloads_one = "llama-server" in command and "--models-" not in command and " -hf " in f"{command} "
     if not (_RUNNER.match(command) and (arguments.model or downloads_one)):
         return None
-    return replace(arguments, keeps_tensors_in_ram=bool(_TENSORS_IN_RAM.search(command)))
+    port = integer_in(option(command, "--port") or "")
+    return replace(arguments, port=port, keeps_tensors_in_ram=bool(_TENSORS_IN_RAM.search(command)))

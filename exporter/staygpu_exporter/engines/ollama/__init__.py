@@ -13,6 +13,10 @@ _DISCOVERY_SCRIPT = (
     "export HOME=/dev/shm OLLAMA_MODELS=/dev/shm/models OLLAMA_HOST=127.0.0.1:11434; (ollama serve 2>&1 &) | "
     """while read -r line; do case $line in *'msg="inference compute"'*) echo "$line"; break;; esac; done"""
 )
+# A llama-server that someone starts by hand does not have these flags in this order.
+_OWN_RUNNER = (
+    r"\S*/(?:ollama runner |ollama_llama_server |llama-server --model \S+ --port \d+ --host \S+ --no-webui --offline )"
+)
 
 
 def _serves(command: str) -> bool:
@@ -34,6 +38,7 @@ ENGINE = Engine(
     api=API,
     discovery_script=_DISCOVERY_SCRIPT,
     runner=read_runner,
+    own_runner=_OWN_RUNNER,
     serves=_serves,
     cpu_only=lambda _, environment: environment.get("OLLAMA_LLM_LIBRARY", "").startswith("cpu"),
 )

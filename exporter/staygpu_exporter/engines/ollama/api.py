@@ -18,9 +18,9 @@ _PINNED_AFTER = stamp_seconds("2200-01-01T00:00:00Z") or 0  # "forever" is 292 y
 
 def _loaded_models(call: Call, notes: dict[str, Any]) -> list[Served]:
     if "version" not in notes:
-        notes["version"] = version_in(call("/api/version")["version"])
+        notes["version"] = version_in(call(f"/api/version{OWN_REQUEST}")["version"])
     served, shown = [], {}
-    for model in call("/api/ps")["models"] or []:
+    for model in call(f"/api/ps{OWN_REQUEST}")["models"] or []:
         identity = (model["name"], model.get("digest"))
         key, longest, embeds_only = shown[identity] = notes.get("shown", {}).get(identity) or _show(call, model["name"])
         expires_at = stamp_seconds(model.get("expires_at") or "")
@@ -45,7 +45,7 @@ def _loaded_models(call: Call, notes: dict[str, Any]) -> list[Served]:
 def _show(call: Call, name: str) -> tuple[str, int | None, bool]:
     """Its blob, by which the log names it, the longest context that it was trained for, and whether it only embeds."""
     try:
-        shown = call("/api/show", {"model": name})
+        shown = call(f"/api/show{OWN_REQUEST}", {"model": name})
     except NotFoundError:  # removed while it was loaded
         return model_key(name), None, False
     source, info = re.search(r"^FROM (.*sha256.*)", shown["modelfile"], re.MULTILINE), shown.get("model_info") or {}
@@ -82,4 +82,5 @@ API = Api(
     unload_waits=True,
     keep_alive=_keep_alive,
     forwards=True,
+    health_path=f"/api/version{OWN_REQUEST}",
 )

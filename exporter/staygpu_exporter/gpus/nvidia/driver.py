@@ -1,18 +1,22 @@
 """Reads NVML and the process table."""
 
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 
 from staygpu_exporter.gpus.nvidia.child import ChildContainers
 from staygpu_exporter.gpus.nvidia.join import join
 from staygpu_exporter.gpus.nvidia.nvml import Nvml, NvmlReading, library_was_replaced
-from staygpu_exporter.host.processes import ProcessTable, command_line, start_of, usage_of
+from staygpu_exporter.host.family import read_family
+from staygpu_exporter.host.processes import ProcessTable, read_proc, usage_of, wants_the_cpu
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.readings import HostReading, Runner, Usage
+from staygpu_exporter.model.readings import HostReading, Usage
+from staygpu_exporter.model.value import replace
 
-_MOST_RUNNERS = 64
+_NEW_SESSION_EVERY = 240
 
 
 class NvidiaDriver:
@@ -21,17 +25,26 @@ class NvidiaDriver:
         self.nvml, self._table, self._containers = Nvml(), ProcessTable(), containers
         self._fresh_nvml, self._fresh_lock = Nvml(), threading.Lock()
         self._table_lock = threading.Lock()
+        self._renewed_at, self._mismatch = time.monotonic(), ""
 
     def read(self, containers: Sequence[Container]) -> HostReading:
         reading, owners = self._read_nvml(containers), self._owners()
-        runners: dict[str, list[Runner]] = {}
-        engines = {container.id: container.engine for container in containers}
+        pids = defaultdict(list)
         for pid, owner in owners.items():
-            if owner in engines:
-                found = runners.setdefault(owner, [])
-                if (arguments := engines[owner].runner(command_line(pid))) and (started_at := start_of(pid)):
-                    found += [Runner(pid, started_at, arguments)] * (len(found) < _MOST_RUNNERS)
-        return join(reading, owners, runners)
+            pids[owner].append(pid)
+        families = {each.id: read_family(pids[each.id], each) for each in containers if each.id in pids}
+        host = join(reading, owners, families)
+        if host.gpus and (mismatch := self._find_a_mismatch()):
+            return replace(host, driver_fault=Cause.DRIVER_MISMATCH, driver_detail=mismatch)
+        return host
+
+    def _find_a_mismatch(self) -> str:
+        """After an upgrade, an open session goes on answering with the old library."""
+        if time.monotonic() - self._renewed_at >= _NEW_SESSION_EVERY:
+            self._renewed_at, fresh = time.monotonic(), self.read_anew()
+            if fresh.driver_fault is Cause.DRIVER_MISMATCH or fresh.gpus:
+                self._mismatch = fresh.problem or ""
+        return self._mismatch
 
     def read_anew(self) -> HostReading:
         if library_was_replaced():
@@ -43,6 +56,12 @@ class NvidiaDriver:
 
     def usage(self, container: Container) -> Usage | None:
         return usage_of([pid for pid, owner in self._owners().items() if owner == container.id])
+
+    def sockets(self, pid: int) -> str:
+        return read_proc(pid, "net/tcp") + read_proc(pid, "net/tcp6")
+
+    def wants_the_cpu(self, pid: int) -> bool:
+        return wants_the_cpu(pid)
 
     def close(self) -> None:
         self.nvml.close()

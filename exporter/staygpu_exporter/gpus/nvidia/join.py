@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 from staygpu_exporter.gpus.nvidia.nvml import NvmlReading
 from staygpu_exporter.model.readings import HostReading, Runner
 from staygpu_exporter.model.value import replace
+from staygpu_exporter.model.work import Vitals
 from staygpu_exporter.text import MIB
 
 _IDLE_USE = 128 * MIB
 
+Family = tuple[Sequence[Runner], Vitals]
 
-def join(reading: NvmlReading, owners: Mapping[int, str], runners: Mapping[str, Sequence[Runner]]) -> HostReading:
-    """`owners` has each process's container, and `runners` the runners of each container that is in view."""
+
+def join(reading: NvmlReading, owners: Mapping[int, str], families: Mapping[str, Family]) -> HostReading:
+    """`owners` has each process's container, and `families` the processes of each container that is in view."""
     holders: Counter[tuple[str, str]] = Counter()
     vram: Counter[int] = Counter()
     # A runner that NVML omits holds no VRAM, but only if NVML's list is complete and uses our PID namespace.
@@ -29,6 +32,12 @@ def join(reading: NvmlReading, owners: Mapping[int, str], runners: Mapping[str, 
     def measured(runner: Runner) -> Runner:
         return replace(runner, vram=vram[runner.pid] or (0 if is_complete and runner.pid not in vram else None))
 
+    def with_vram(vitals: Vitals) -> Vitals:
+        return replace(vitals, processes=tuple(replace(each, vram=vram[each.id.pid]) for each in vitals.processes))
+
     return replace(
-        reading.host, holders=holders, runners={owner: tuple(map(measured, each)) for owner, each in runners.items()}
+        reading.host,
+        holders=holders,
+        runners={owner: tuple(map(measured, runners)) for owner, (runners, _) in families.items()},
+        vitals={owner: with_vram(vitals) for owner, (_, vitals) in families.items()},
     )

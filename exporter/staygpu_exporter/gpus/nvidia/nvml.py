@@ -18,15 +18,15 @@ from staygpu_exporter.model.value import Value, replace
 _FIRST_DEADLINE = 15.0  # without persistence mode, the driver sets each card up first
 _DEADLINE = 4.0
 _PROVEN_AFTER = 60  # or containers that each answer once would be started without a pause
-_NOT_LOADED, _LIBRARY_NOT_FOUND, _MISMATCH = 9, 12, 18
+_NOT_LOADED, _LIBRARY_NOT_FOUND, _OFF_THE_BUS, _NEEDS_A_RESET, _MISMATCH = 9, 12, 15, 16, 18
 _ERRORS = {
     _NOT_LOADED: ("the NVIDIA driver is not loaded on the host", Cause.DRIVER_FAULT),
     _LIBRARY_NOT_FOUND: ("libnvidia-ml.so.1 was not found. Install NVIDIA's driver on the host", None),
-    15: ("the GPU has fallen off the bus; reboot the host", Cause.DRIVER_FAULT),
-    16: ("the GPU needs a reset; reboot the host", Cause.DRIVER_FAULT),
+    _OFF_THE_BUS: ("the GPU has fallen off the bus; reboot the host", Cause.DRIVER_FAULT),
+    _NEEDS_A_RESET: ("the GPU needs a reset; reboot the host", Cause.DRIVER_FAULT),
     _MISMATCH: ("the driver's library and its kernel module differ; reboot the host", Cause.DRIVER_MISMATCH),
 }
-_WHY_THE_HOOK_FAILS = {"version mismatch": _MISMATCH, "driver not loaded": _NOT_LOADED}
+_WHY_THE_HOOK_FAILS = {"version mismatch": _MISMATCH, "driver not loaded": _NOT_LOADED, "gpu is lost": _OFF_THE_BUS}
 _DELETED_LIBRARY = re.compile(r"/libnvidia-ml\.so[\d.]*//deleted ")
 _OWN_LOSS = "staygpu's own container has lost access to the GPU"
 
@@ -66,7 +66,7 @@ class Nvml:
         except SourceError as error:
             code = next((code for words, code in _WHY_THE_HOOK_FAILS.items() if words in str(error)), 0)
             problem, fault = _ERRORS.get(code, (str(error), None))
-            return self._fail(HostReading(problem=problem, driver_fault=fault))
+            return self._fail(HostReading(problem=problem, driver_fault=fault, needs_a_reboot=code == _OFF_THE_BUS))
         except (OSError, ValueError):
             return self._fail(HostReading(problem="the process that reads NVML ended"))
         if answer["own_access_lost"] and self._is_apart:
@@ -82,6 +82,7 @@ class Nvml:
     def _reading_of(self, answer: Any) -> NvmlReading:
         gpus, error, own_loss = tuple(Gpu(**gpu) for gpu in answer["gpus"]), answer["error"], answer["own_access_lost"]
         host = HostReading(gpus=gpus, xids=tuple((uuid, xid) for uuid, xid in answer["xids"]), own_access_lost=own_loss)
+        host = replace(host, needs_a_reboot=error in (_OFF_THE_BUS, _NEEDS_A_RESET))
         problem, fault = _ERRORS.get(error, (f"NVML gave error {error}" if error else "NVML lists no GPU", None))
         if gpus:
             if not self._is_apart or self._has_lasted():

@@ -47,6 +47,7 @@ class HostConfig(_Answer):
     ipc_mode: str = ""
     links: tuple[str, ...] = ()
     log_config: LogConfig = msgspec.field(default_factory=LogConfig)
+    memory: int = 0
     network_mode: str = ""
     pid_mode: str = ""
     privileged: bool = False
@@ -78,6 +79,7 @@ class RunState(_Answer):
     running: bool
     started_at: str
     finished_at: str
+    error: str = ""
     paused: bool = False
     pid: int = 0
     restarting: bool = False
@@ -182,4 +184,5 @@ class Actor(_Answer):
 
 class Event(_Answer):
     action: str = ""
+    time_nano: int = msgspec.field(default=0, name="timeNano")
     actor: Actor = msgspec.field(default_factory=Actor)

@@ -11,12 +11,16 @@ from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.grant import Grant, Platform
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes.docker.answers import Details, DeviceRequest, Network
+from staygpu_exporter.runtimes.docker.api import why_no_start
 from staygpu_exporter.runtimes.labels import doubtful_value
 from staygpu_exporter.text import NANOSECONDS, stamp_ns
 
 _OTHER_GPUS = ("/dev/kfd", "/dev/dri", "/dev/dxg", "amd.com/gpu", "intel.com/gpu")
 _NVIDIA_DRIVERS = ("nvidia", "nvidia.cdi", "nvidia.runtime-hook")
 _NVIDIA_CAPABILITIES = {"gpu", "nvidia", "compute", "compat32", "graphics", "utility", "video", "display"}
+_GPU_IN_AN_ERROR = re.compile(
+    r"nvidia-c(?:ontainer|di|tk)|nvml error|CDI device|could not select device driver|/dev/nvidia|nvidia-persistenced"
+)
 _OWNERS = {
     "com.docker.swarm.task.id": "Swarm owns it and would fight a restart; run `docker service update --force`",
     "io.kubernetes.pod.name": "the kubelet owns it; run staygpu in its pod instead",
@@ -104,6 +108,8 @@ def read_container(
         cpu_only=cpu_only,
         started_at=started / NANOSECONDS,
         stopped_at=None if alive else finished / NANOSECONDS,
+        start_error=_start_error(details),
+        memory_limit=details.host_config.memory,
         # A server can print its first lines before Docker notes the start, and its last ones just after the end.
         log_since=max(started - NANOSECONDS, (min(finished, started) + started) // 2),
         tty=details.config.tty,
@@ -120,6 +126,13 @@ def read_container(
         pid=state.pid,
         doubtful_label=doubtful_value(details.config.labels),
     )
+
+
+def _start_error(details: Details) -> str | None:
+    """Docker's restart policy does not try a failed start again."""
+    state, is_meant_to_run = details.state, details.host_config.restart_policy.name in ("always", "unless-stopped")
+    is_about_the_gpu = _GPU_IN_AN_ERROR.search(state.error[:4096])
+    return why_no_start(state.error) if is_meant_to_run and is_about_the_gpu and not state.running else None
 
 
 def why_unrestartable(details: Details) -> str | None:

@@ -1,7 +1,6 @@
 """Docker as a Runtime: its containers, and their logs, events and counters."""
 
 import json
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,6 +12,7 @@ from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceE
 from staygpu_exporter.model.grant import Mount, Platform
 from staygpu_exporter.model.readings import ContainerUpdated, Listing, Reading, Usage
 from staygpu_exporter.model.value import replace
+from staygpu_exporter.runtimes.docker import endings
 from staygpu_exporter.runtimes.docker.answers import Actor, Details, Info, Summary, Version
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, engine_in, read_container
@@ -20,8 +20,7 @@ from staygpu_exporter.runtimes.docker.recognition import Recognizer
 from staygpu_exporter.runtimes.docker.selection import SERVICE, Selector
 from staygpu_exporter.text import NANOSECONDS, version_in
 
-_ACTIONS = ["start", "die", "kill", "destroy", "rename", "pause", "unpause", "update"]
-_ENDING_SIGNALS = ("2", "3", "9", "15")
+_ACTIONS = [*endings.ACTIONS, "rename", "pause", "unpause", "update"]
 
 
 class DockerRuntime:
@@ -33,7 +32,7 @@ class DockerRuntime:
         self._own_id = own_container_id()
         self._platform: Platform | None = None
         self._mounts: dict[RunId, tuple[Mount, ...] | None] = {}
-        self._signalled: dict[str, float] = {}  # when someone last told each container to stop
+        self.endings = endings.Endings()
 
     def containers(self) -> Listing:
         try:
@@ -88,7 +87,7 @@ class DockerRuntime:
         recognised = self._recognised.get(details.run)
         kind, _, other = details.host_config.network_mode.partition(":")
         network_owner = (kind == "container" and self._selector.try_inspect(other)) or details
-        container = read_container(details, network_owner, platform, sidecar, recognised)
+        container = self.endings.added_to(read_container(details, network_owner, platform, sidecar, recognised))
         url = self._api_urls.get(container.name) or self._api_urls.get(details.config.labels.get(SERVICE, ""))
         grant = replace(container.grant, mounts=self._mounts[details.run])
         dependents = self._selector.inventory.dependents_of(container.id, container.name)
@@ -98,17 +97,11 @@ class DockerRuntime:
     def changes(self) -> Iterator[Reading]:
         for event in self._api.events({"filters": json.dumps({"type": ["container"], "event": _ACTIONS})}):
             action, actor = (event.action, event.actor) if event else ("", Actor())
-            if not event:  # a new stream, so perhaps a new daemon with other settings
+            if event:
+                self.endings.note(event)
+            else:  # a new stream, so perhaps a new daemon with other settings
                 self._platform = None
-            elif action == "kill" and actor.attributes.get("signal") in _ENDING_SIGNALS:
-                self._signalled[actor.id] = time.monotonic()
-            elif action in ("die", "start", "destroy"):
-                self._signalled.pop(actor.id, None)
             yield ContainerUpdated(actor.attributes.get("name", "")) if action == "update" else Reading()
-
-    def is_being_stopped(self, container: Container) -> bool:
-        """Between `docker stop` and the end, Docker still calls a container running."""
-        return time.monotonic() < self._signalled.get(container.id, float("-inf")) + container.stops_within
 
     def log(self, container: Container, since: int, *, follow: bool) -> Iterator[bytes]:
         query = {"timestamps": 1, "follow": int(follow), "since": f"{since // NANOSECONDS}.{since % NANOSECONDS:09}"}

@@ -6,12 +6,12 @@ from pathlib import PurePath
 from typing import Any
 
 from staygpu_exporter.engines.catalog import engine_named, engine_of, is_a_server, is_set_to_the_cpu, names_a_server
-from staygpu_exporter.model.container import Container, RunId
+from staygpu_exporter.model.container import Container, Exit, RunId, is_a_death
 from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Listing
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes.labels import doubtful_value, opts_out
-from staygpu_exporter.text import plain, stamp_seconds
+from staygpu_exporter.text import plain, size_in, stamp_seconds
 
 Object = Mapping[str, Any]
 
@@ -69,7 +69,12 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
     probe = spec.get("livenessProbe", {})
     noticed_within = probe.get("periodSeconds", 10) * (probe.get("failureThreshold", 3) + 1)
     noticed_within += probe.get("initialDelaySeconds", 0)
-    url = engine.api and (sidecar.api_urls.get(name) or f"http://127.0.0.1:{engine.api.port(command, environment)}")
+    port = engine.api.port(command, environment) if engine.api else None
+    url = port and (sidecar.api_urls.get(name) or f"http://127.0.0.1:{port}")
+    last = (
+        {} if pod["metadata"].get("deletionTimestamp") else ended or status.get("lastState", {}).get("terminated", {})
+    )
+    ended_at = (stamp_seconds(last.get("finishedAt") or "") or 0) + 0.999  # it is cut to the second
     return Container(
         name=name,
         run=RunId(f"{pod['metadata']['uid']}/{name}", container_id),
@@ -81,8 +86,12 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
         cpu_only=cpu_only,
         started_at=stamp_seconds((state.get("running") or ended).get("startedAt") or "") or 0,
         stopped_at=None if "running" in state else stamp_seconds(ended.get("finishedAt") or "") or 0,
+        exits=(Exit(ended_at, last["exitCode"]),) if is_a_death(last.get("exitCode", 0)) else (),
+        memory_limit=_bytes_in(str(resources.get("limits", {}).get("memory", ""))),
+        oom_killed_at=ended_at if last.get("reason") == "OOMKilled" else 0,
         own_network=not pod["spec"].get("hostNetwork"),
         api_urls=(url,) if url else (),
+        api_port=port,
         keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
         names_its_server=names_a_server(command if spec.get("command") else ""),
         mode=labels.get("staygpu.mode"),
@@ -91,6 +100,11 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
         stops_within=noticed_within + pod["spec"].get("terminationGracePeriodSeconds", 30) + 15,
         platform=Platform(name="kubernetes"),
     )
+
+
+def _bytes_in(quantity: str) -> int:
+    """100Mi, 2G, or a plain number."""
+    return size_in(f"{quantity.replace('k', 'K')}B") or 0
 
 
 def _why_unrestartable(pod: Object, spec: Object, marker: PurePath | None) -> str | None:

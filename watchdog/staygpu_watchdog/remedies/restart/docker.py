@@ -28,12 +28,13 @@ class DockerRestarter(Restarter):
     def __init__(self, api: DockerApi, runtime: DockerRuntime) -> None:
         self._api, self._runtime = api, runtime
 
-    def restart(self, container: Container) -> None:
+    def restart(self, container: Container, *, is_frozen: bool = False) -> None:
         """One call, which Docker finishes even if the sidecar dies. It overrides a `docker stop`, so we redo that."""
         details, asked_at = self._still_restartable(container), time.time()
         timeout = container.stops_within + trial.START_TIMEOUT
+        patience = {"t": 1} if is_frozen else None  # it will not heed its stop signal
         try:
-            self._api.call("POST", container_path(container.name, "restart"), timeout=timeout)
+            self._api.call("POST", container_path(container.name, "restart"), patience, timeout=timeout)
         finally:
             # Its owner may have created another container under that name meanwhile.
             if self._someone_else_stopped(details, asked_at) and self._api.inspect(container.name).id == details.id:
@@ -50,7 +51,7 @@ class DockerRestarter(Restarter):
         state = details.state
         if details.run != container.run or not state.running or state.paused or state.restarting:
             raise NotSentError("that run has ended")
-        if self._runtime.is_being_stopped(container):
+        if self._runtime.endings.is_being_stopped(container):
             raise NotSentError("someone is stopping it")
         if why := why_unrestartable(details):
             raise NotSentError(why)

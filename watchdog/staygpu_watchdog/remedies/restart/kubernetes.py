@@ -13,7 +13,7 @@ class MarkerRestarter(Restarter):
     def __init__(self, marker: Path | None, is_current: Callable[[Container], bool]) -> None:
         self._marker, self._is_current = marker, is_current
 
-    def restart(self, container: Container) -> None:
+    def restart(self, container: Container, *, is_frozen: bool = False) -> None:
         try:
             current = self._is_current(container)
         except SourceError as error:

@@ -21,7 +21,7 @@ class StoppedMeanwhileError(SourceError):
 class Restarter(Protocol):
     """Subclass it to get the defaults. Calls that block may raise SourceError."""
 
-    def restart(self, container: Container) -> None:
+    def restart(self, container: Container, *, is_frozen: bool = False) -> None:
         """Blocks. Raises NotSentError unless `container.run` is still running, and ForbiddenError if it may not."""
 
     def start(self, container: Container) -> None:

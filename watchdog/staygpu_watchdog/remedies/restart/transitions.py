@@ -3,10 +3,11 @@
 restarting -> requested -> [starting] -> verifying -> reloading
 """
 
+from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import duration_text
-from staygpu_watchdog.attempt import Attempt, Outcome, Phase
+from staygpu_watchdog.attempt import Attempt, Outcome, Phase, cured
 from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN
 
 _START_WITHIN = 3600
@@ -50,6 +51,8 @@ def _stopped(attempt: Attempt, stopped_at: float, patience: float, *, paused: bo
         if stopped_at > attempt.phase_at + patience + _SLACK:
             return attempt.end(Outcome.CANCELLED, "Someone else stopped it.", now)
         attempt = attempt.enter(Phase.STARTING, now)
+    if attempt.remedy is Remedy.START and attempt.detail:  # the next try begins with a trial again
+        return attempt.end(Outcome.FAILURE, attempt.detail, now)
     if paused or now - attempt.began > _START_WITHIN:
         why = "restarts were paused" if paused else f"{duration_text(_START_WITHIN)} has passed"
         told = f"It is still stopped, and {why}. Start it yourself. {attempt.detail}"
@@ -60,18 +63,22 @@ def _stopped(attempt: Attempt, stopped_at: float, patience: float, *, paused: bo
 def _in_the_new_run(attempt: Attempt, seen: Assessment, stopped_at: float | None, waited: float, now: float) -> Attempt:
     if attempt.phase is Phase.RELOADING:
         if seen.container.run != attempt.new_run or now - attempt.phase_at > RELOAD_WITHIN:
-            return attempt.end(Outcome.SUCCESS, "It got the GPU back, but its models were not all reloaded.", now)
+            return attempt.end(Outcome.SUCCESS, f"{cured(attempt)} Its models were not all reloaded.", now)
         return attempt
     if seen.container.run != attempt.new_run:
         return attempt.end(Outcome.CANCELLED, "It was restarted again, and not by staygpu.", now)
-    if seen.has_gpu and attempt.models and now - attempt.began < _START_WITHIN + _VERIFY_WITHIN:
+    is_cured = seen.has_gpu
+    if attempt.cause is Cause.SERVER_STUCK:  # if the new run has no GPU, that is a fault of its own
+        is_cured = True if seen.models_at else None
+    if is_cured and attempt.models and now - attempt.began < _START_WITHIN + _VERIFY_WITHIN:
         return attempt.enter(Phase.RELOADING, now)
-    if seen.has_gpu:
-        return attempt.end(Outcome.SUCCESS, "It has the GPU again.", now)
-    if seen.has_gpu is False:
+    if is_cured:
+        return attempt.end(Outcome.SUCCESS, cured(attempt), now)
+    if is_cured is False:
         return attempt.end(Outcome.FAILURE, "The new run has no GPU either.", now)
     if stopped_at is not None and now - stopped_at > _STAYS_DOWN_AFTER:
         return attempt.end(Outcome.FAILURE, "The new run has ended.", now)
     if waited > _VERIFY_WITHIN:
-        return attempt.end(Outcome.FAILURE, f"The new run showed no GPU in {duration_text(_VERIFY_WITHIN)}.", now)
+        lack = "did not answer" if attempt.cause is Cause.SERVER_STUCK else "showed no GPU"
+        return attempt.end(Outcome.FAILURE, f"The new run {lack} in {duration_text(_VERIFY_WITHIN)}.", now)
     return attempt

@@ -1,0 +1,31 @@
+"""Troubles that are worth a message, though they are no container's incident. Pure."""
+
+from collections.abc import Iterator
+
+from staygpu.notify.message import inert_message
+from staygpu.notify.sender import Message
+from staygpu_exporter.explain.summary import describe
+from staygpu_exporter.model.snapshot import Snapshot
+from staygpu_exporter.model.vocabulary import State
+
+RUNTIME = "runtime"
+
+
+def alarms_in(snapshot: Snapshot, host: str) -> Iterator[tuple[str, Message]]:
+    """Each with a key that stays the same for as long as it lasts."""
+    if snapshot.listing and (problem := snapshot.listing.problem):
+        body = f"{problem}.\nUntil it answers, staygpu neither sees nor cures anything."
+        yield RUNTIME, inert_message(host, "the container runtime cannot be reached", body, "failure")
+    for seen in snapshot.assessments:
+        if seen.state is State.UNKNOWN and seen.stall and seen.stall.is_overdue:
+            name = seen.container.name
+            step = "staygpu has no proof, so it does not act. If its users are waiting, restart the container."
+            yield (
+                f"stall/{name}",
+                inert_message(host, f"{name} may hang", f"{name}: {describe(seen)}\n{step}", "warning"),
+            )
+
+
+def all_clear(key: str, host: str) -> Message | None:
+    title, body = "the container runtime answers again", "staygpu is watching again."
+    return inert_message(host, title, body, "success") if key == RUNTIME else None
