@@ -14,6 +14,7 @@ services:
       STAYGPU_MODE: ${STAYGPU_MODE:-restart}
       STAYGPU_NOTIFY: ${STAYGPU_NOTIFY:-}
       STAYGPU_HEARTBEAT: ${STAYGPU_HEARTBEAT:-}
+      STAYGPU_STUCK_AFTER: ${STAYGPU_STUCK_AFTER:-}
       TZ: ${TZ:-UTC}
     user: "0:0" # opens the socket whatever its group; docs/security.md has a set-up without root
     pid: host # to see each container's devices, who holds VRAM, and whether a request is running

@@ -15,7 +15,7 @@ groups:
         for: 3m
         labels: {severity: critical}
         annotations:
-          summary: "staygpu restarted {{ $labels.container_name }}, and it has not come back with its GPU."
+          summary: "staygpu restarted {{ $labels.container_name }}, and it has not come back well."
           description: "Check `nvidia-smi` on the host, and that the container runs. `staygpu status` has the error."
           runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpurecoveryfailed'
 
@@ -33,7 +33,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.container_name }} needs a restart or a model moved, and staygpu is not doing it ({{ $labels.reason }})."
+          summary: "{{ $labels.container_name }} needs a remedy, and staygpu is not applying it ({{ $labels.reason }})."
           description: "`staygpu status` says why, and what would change that."
           runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpuwatchdogheld'
 
@@ -90,8 +90,35 @@ groups:
           description: "`staygpu status` says why staygpu has not restarted it, and whether a restart is safe."
           runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpustartedbeforedriver'
 
+      - alert: StaygpuServerStuck
+        expr: staygpu_fault_active{cause="server_stuck"} == 1
+        for: 3m # a kill or a restart ends it sooner
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.container_name }} is stuck, and its requests hang."
+          description: "`staygpu status` names the process, and says why staygpu has not cured it."
+          runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpuserverstuck'
+
+      - alert: StaygpuServerExited
+        expr: staygpu_fault_active{cause="server_exited"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.container_name }} has ended and stays down, or keeps crashing."
+          description: "`staygpu status` has the exit code, and what its last lines show."
+          runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpuserverexited'
+
+      - alert: StaygpuStartFailed
+        expr: staygpu_fault_active{cause="start_failed"} == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.container_name }} could not start, because its GPU was not ready."
+          description: "Check `nvidia-smi` on the host. `staygpu status` says why staygpu has not started it."
+          runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpustartfailed'
+
       - alert: StaygpuDegraded
-        expr: staygpu_fault_active{cause!~"gpu_access_lost|vram_exhausted|context_too_large|started_before_driver"} == 1
+        expr: staygpu_fault_active{cause!~"gpu_access_lost|vram_exhausted|context_too_large|started_before_driver|server_stuck|server_exited|start_failed"} == 1
         for: 20m # one failed load clears by itself before that
         labels: {severity: warning}
         annotations:
@@ -99,8 +126,26 @@ groups:
           description: "`staygpu status` has the cure."
           runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpudegraded'
 
+      - alert: StaygpuCardGone
+        expr: staygpu_host_fault_active{cause="driver_fault"} == 1
+        for: 5m # a driver may be late after a boot
+        labels: {severity: critical}
+        annotations:
+          summary: "A card of {{ $labels.instance }} is gone, or its driver is not loaded."
+          description: "No container restart cures this. Save `dmesg`, and reboot the host."
+          runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpucardgone'
+
+      - alert: StaygpuDriverUpgraded
+        expr: staygpu_host_fault_active{cause="driver_mismatch"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The NVIDIA driver of {{ $labels.instance }} was upgraded."
+          description: "Reboot the host, and restart no GPU container until then."
+          runbook: '{{ or $externalLabels.staygpu_url (print "http://" $labels.instance) }}/runbook#staygpudriverupgraded'
+
       - alert: StaygpuSeriousXid
-        # Not increase(): the series is born at 1, and the fault lasts until a reboot.
+        # Not increase(): the series is born at 1, and lasts for as long as the fault does.
         expr: staygpu_gpu_xid_errors_total{xid=~"48|62|64|74|79|95|119|120|140"} > 0
         labels: {severity: critical}
         annotations:

@@ -178,6 +178,27 @@ def test_the_restarting_tier_cures_its_container_and_reaches_no_other(compose):
         assert compose.proxy_answers(*call.split()) == 403
 
 
+@pytest.mark.parametrize("tier", [None, "restart", "observe"])
+def test_the_shipped_settings_kill_a_frozen_runner_or_say_why_not(compose, tier):
+    compose.variables["STAYGPU_STUCK_AFTER"] = "5s"
+    ollama, sidecar = compose.up(proxy=tier), compose.sidecar
+    ollama.load()
+    sidecar.wait_for("model_placement", placement="gpu")
+    with ThreadPoolExecutor() as pool:
+        _, runner = ollama.begin_a_long_answer(pool)
+        runner.suspend()
+        if tier == "observe":
+            sidecar.wait_for_hold("observe_mode", ollama.name)
+            (found,) = sidecar.container(ollama.name)["findings"]
+            assert f"`sudo kill -9 {runner.pid}`" in found["advice"]
+            runner.kill()
+        else:
+            sidecar.wait_for("remedies_total", remedy="kill_runner", outcome="success")
+    assert ollama.ask()["done"]
+    sidecar.wait_for_state("ok", ollama.name)
+    assert ollama.starts() == 1
+
+
 @pytest.mark.parametrize("tier", ["observe", "restart"])
 def test_behind_a_proxy_the_sidecar_has_neither_root_nor_the_socket(compose, tier):
     compose.options += ["-f", "compose.yaml", "-f", f"deploy/proxy/{tier}.yaml"]

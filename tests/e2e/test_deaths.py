@@ -1,10 +1,12 @@
 """Real servers that end, are killed for RAM, or do not start; and a card that breaks under them."""
 
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 
+from staygpu_exporter.gpus.nvidia import driver
 from tests.harness import STAYGPU, run, until
 from tests.harness.lab import GPU, LLAMA_IMAGE, LlamaServer
 
@@ -140,3 +142,15 @@ def test_a_serious_xid_outlives_the_sidecar_and_ends_with_a_load_or_a_resume(lab
     sidecar.wait_for_state("degraded")
     run(STAYGPU, "resume", "--state-dir", sidecar.state_dir)
     sidecar.wait_for_state("ok")
+
+
+def test_an_upgrade_of_the_driver_shows_in_a_new_session_while_the_old_one_still_reads(lab, monkeypatch):
+    monkeypatch.setattr(driver, "_NEW_SESSION_EVERY", 0)
+    with closing(driver.NvidiaDriver()) as nvidia:
+        assert nvidia.read(()).driver_fault is None
+        lab.switch("mismatch")
+        host = nvidia.read(())
+        assert host.driver_fault == "driver_mismatch"
+        assert host.gpus
+        lab.mend("mismatch")
+        assert nvidia.read(()).driver_fault is None

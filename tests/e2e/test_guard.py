@@ -130,6 +130,24 @@ def test_all_three_remedies_in_turn_with_the_sidecar_killed_in_each(guest):
     assert guest.docker("inspect", "-f", "{{.RestartCount}}", SIDECAR) == "3"
 
 
+def test_a_frozen_runner_of_another_user_is_killed_under_apparmor(guest):
+    ollama = guest.start_ollama(user="1000", environment={"HOME": "/tmp"})
+    sidecar = guest.start_sidecar(stuck_after="15s")
+    ollama.load(keep_alive=-1)
+    sidecar.wait_for("model_placement", 1, SLOW, placement="gpu")
+    runner = guest.run("pgrep", "-f", "^/usr/bin/ollama runner.* --model ")
+    assert guest.run("cat", f"/proc/{runner}/attr/current") == "docker-default (enforce)"
+    assert guest.run("stat", "-c", "%u", f"/proc/{runner}") == "1000"
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(ollama.ask, 100_000)
+        until(lambda: guest.run("sh", "-c", f"grep -l ') R' /proc/{runner}/task/*/stat", check=False), SLOW)
+        guest.run("kill", "-STOP", runner)
+        sidecar.wait_for("remedies_total", 1, SLOW, remedy="kill_runner", outcome="success")
+        assert request.exception()
+    assert ollama.ask()["done"]
+    assert ollama.starts() == 1
+
+
 def test_without_the_guard_the_same_triggers_take_the_gpu_and_a_restart_cures_it(guest):
     ollama = guest.start_ollama()
     sidecar = guest.start_sidecar(reserves_the_gpu=True, guard="off", restart_backoff="0", relapse_window="0")

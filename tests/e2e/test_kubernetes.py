@@ -1,6 +1,7 @@
 """The shipped manifests and the built image, on a real cluster."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness import until
 
@@ -68,3 +69,22 @@ def test_without_the_liveness_probe_or_a_permission_it_says_what_to_add(cluster,
     pod.sidecar.wait_for("container_source_up", 0, source="probe")
     assert "needs `get` and `create` on pods/exec" in pod.sidecar.container("ollama")["sources"]["probe"]["problem"]
     assert pod.restarts() == {"ollama": 0, "staygpu": 0}
+
+
+def test_a_frozen_runner_is_killed_a_frozen_server_restarted_and_a_crash_counted(cluster, tmp_path):
+    setting = {"op": "add", "path": "initContainers/0/env/-", "value": {"name": "STAYGPU_STUCK_AFTER", "value": "5s"}}
+    (pod,) = cluster.apply(tmp_path, changes=[setting])
+    pod.load(keep_alive=-1)
+    pod.sidecar.wait_for("model_placement", placement="gpu")
+    with ThreadPoolExecutor() as pool:
+        pod.begin_a_long_answer(pool)[1].suspend()
+        pod.sidecar.wait_for("remedies_total", remedy="kill_runner", outcome="success")
+    assert pod.ask()["done"]
+    assert pod.restarts()["ollama"] == 0
+
+    pod.processes("ollama serve")[0].suspend()
+    pod.sidecar.wait_for_cure("ollama")
+    assert pod.sidecar.value("container_exits_total") == 0, "its own restart is no death"
+    time.sleep(10)  # an end that follows at once is taken for part of that restart
+    pod.processes("ollama serve")[0].kill()
+    pod.sidecar.wait_for("container_exits_total", 1)

@@ -179,3 +179,17 @@ def test_ten_quick_cures_are_one_message_a_flapping_one_is_capped_and_a_hang_del
         until(lambda count=count: receiver.counts() == {min(count, 3)})
     sidecar.wait_for_probes("box-0", 5)
     assert (receiver.counts(), "held back" in receiver.texts["discord"][-1]) == ({3}, True)
+
+
+def test_a_heartbeat_is_sent_and_its_failure_names_no_secret(lab, start):
+    paths = []
+
+    def refuse(request):
+        paths.append(request.path)
+        respond(request, status=404)
+
+    with serving(refuse) as address:
+        sidecar = start("--heartbeat", f"http://{address}/{SECRET}", variables={"no_proxy": "*"})
+        until(lambda: "The last heartbeat failed: its URL gave status 404." in sidecar.status()["warnings"])
+    assert paths == [f"/{SECRET}"]
+    assert SECRET not in sidecar.text() + fetch(sidecar.url) + fetch(f"{sidecar.url}status")

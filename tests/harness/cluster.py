@@ -92,6 +92,10 @@ class Pod(Ollama):
     def url(self, path=""):
         return f"http://{self.ip}:{self.port}{path}"
 
+    def container_id(self):
+        where = "jsonpath={.status.containerStatuses[0].containerID}"
+        return self.cluster.kubectl("get", "pod", self.name, "-o", where).rpartition("/")[2]
+
     def log(self, *options):
         return self.cluster.kubectl("logs", self.name, "-c", "ollama", *options)
 

@@ -102,8 +102,9 @@ class Guest:
         program = CACHE / "compose/bin/docker-compose"
         return run(program, "-f", PROJECT / "compose.yaml", *arguments, env=os.environ | self.variables)
 
-    def start_ollama(self):
-        self.compose("up", "-d", "ollama")
+    def start_ollama(self, **service):
+        (self.path / "ollama.yaml").write_text(json.dumps({"services": {"ollama": service}}))
+        self.compose("-f", self.path / "ollama.yaml", "up", "-d", "ollama")
         ollama = Ollama(self, "staygpu-ollama-1")
         ollama.url = lambda path="": self._ollama_url + path
         self.run("docker", "cp", "/root/model", f"{ollama.name}:/")

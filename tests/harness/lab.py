@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -124,6 +124,9 @@ class Box:
     def inspect(self):
         return json.loads(self.lab.docker("inspect", self.name))[0]
 
+    def container_id(self):
+        return self.inspect()["Id"]
+
     def started_at(self):
         return self.inspect()["State"]["StartedAt"]
 
@@ -153,9 +156,11 @@ class Box:
 
     def processes(self, words):
         """Those whose command has these words, oldest first."""
-        pids = {int(row.split()[1]) for row in self.lab.docker("top", self.name).splitlines()[1:]}
-        own = (each for each in psutil.process_iter(["cmdline", "create_time"]) if each.pid in pids)
-        found = (each for each in own if words in " ".join(each.info["cmdline"] or ()))
+        found, container_id = [], self.container_id()
+        for each in psutil.process_iter(["cmdline", "create_time"]):
+            with suppress(OSError):
+                is_own = container_id in Path(f"/proc/{each.pid}/cgroup").read_text()
+                found += [each] * (is_own and words in " ".join(each.info["cmdline"] or ()))
         return sorted(found, key=lambda each: (each.info["create_time"], each.pid))
 
     def runner(self):

@@ -64,6 +64,14 @@ CASES = [
     ("started too early, and restarted", {'staygpu_fault_active{cause="started_before_driver"}': BRIEFLY}, []),
     ("no backend", {'staygpu_fault_active{cause="backend_missing"}': ON}, ["Degraded"]),
     ("a broken driver", {'staygpu_fault_active{cause="driver_fault"}': ON}, ["Degraded"]),
+    ("a hang that stays", {'staygpu_fault_active{cause="server_stuck"}': ON}, ["ServerStuck"]),
+    ("a hang that is cured", {'staygpu_fault_active{cause="server_stuck"}': BRIEFLY}, []),
+    ("a death", {'staygpu_fault_active{cause="server_exited"}': RISES} | state("down"), ["ServerExited"]),
+    ("a leak that stays", {'staygpu_fault_active{cause="runner_leaked"}': ON}, ["Degraded"]),
+    ("a failed start", {'staygpu_fault_active{cause="start_failed"}': ON}, ["StartFailed"]),
+    ("a driver that is only late", {'staygpu_fault_active{cause="start_failed"}': "1x3 0x57"}, []),
+    ("a card that is gone", {'staygpu_host_fault_active{cause="driver_fault"}': ON}, ["CardGone"]),
+    ("an upgrade", {'staygpu_host_fault_active{cause="driver_mismatch"}': RISES}, ["DriverUpgraded"]),
     ("one crash", {'staygpu_fault_active{cause="runner_crash"}': "1x15 0x45"}, []),
     ("off the bus", {'staygpu_gpu_xid_errors_total{xid="79"}': "_x9 1x50"}, ["SeriousXid"]),
     ("an application's Xid", {'staygpu_gpu_xid_errors_total{xid="31"}': "1+1x60"}, []),
@@ -106,6 +114,10 @@ def test_every_alert_has_a_case_a_severity_a_summary_and_a_runbook_section():
         assert rule["annotations"]["summary"]
         assert name == "StaygpuDown" or rule["annotations"]["runbook"].endswith(f"/runbook#{name.lower()}")
         assert f'id="{name.lower()}"' in render_runbook()
+
+
+def test_a_card_that_is_gone_and_a_server_that_is_stuck_are_critical():
+    assert {RULES[name]["labels"]["severity"] for name in ("StaygpuCardGone", "StaygpuServerStuck")} == {"critical"}
 
 
 def test_the_configurations_pass_their_checkers():

@@ -56,6 +56,11 @@ _OF_THE_SERVER = {
     "hold": (2, st.sampled_from([0, 0, 12, 18, 24])),
     "crowd_out": (3, _MODEL, st.booleans(), st.sampled_from([0, 2])),
     "restart": (1,),
+    "hang": (2, _MODEL, st.sampled_from(["stopped", "silent"])),
+    "freeze": (1,),
+    "leak": (1,),
+    "crash": (1,),
+    "fail_to_start": (1, _LASTING),
 }
 _OF_THE_SOURCES = {
     "rotate_log": (2,),

@@ -1,7 +1,7 @@
 """Holds what staygpu shows and does against what the machine knows. Each assertion starts with its invariant's number.
 
-1. It is never `ok` for more than a polling period while a model is off the GPU against its owner's wish, or while an
-   idle container has lost its GPU.
+1. It is never `ok` for more than a polling period while a model is off the GPU against its owner's wish, work is
+   stuck, or an idle container has lost its GPU.
 2. It applies no remedy to a healthy server, and none that takes something away. It raises no false alarm, and
    blames nobody wrongly.
 3. It never says `guarded` while the nodes do not open.
@@ -17,6 +17,8 @@ PERIOD = 20  # the probe's interval, and NVML's
 SLOWEST_PERIOD = 90  # the API's while it is idle, and the time to notice that a source has failed
 _LAST_INSTANT = 4  # a step of the loop
 _LONGEST_WAIT = 600  # --at-risk-quiet
+_STUCK_AFTER = 300
+_TROUBLES = {"hang", "freeze", "leak", "crash", "fail_to_start"}
 _ROOM_FOR_A_MODEL = 4.5 * GIB
 
 
@@ -30,7 +32,7 @@ class Referee:
         self.provable_requests = []  # when each was answered
         self.slow_requests = self.slow_seconds = self.losses = 0
         self.slow_runners, self._loss_in_run = set(), None
-        self._granted_at = self.clock.uptime
+        self._granted_at = self._unhung_at = self.clock.uptime
         self._noted_at = self._idle_at = self._unalarmed_at = self._right_at = self._lost_at = self.clock.uptime
         self._was_slow, self._slow_at, self._fast_at = False, {}, {}
 
@@ -76,22 +78,30 @@ class Referee:
         self._loss_in_run = box.starts if box.lost else None
         self._idle_at = self._idle_at if box.busy or box.is_forwarding else now
         self._granted_at = self._granted_at if box.is_withdrawn else now
+        self._unhung_at = self._unhung_at if box.hangs else now
         self._lost_at = now if box.lost else self._lost_at
         if not watched:
             self._right_at = self._unalarmed_at = now
 
     def _judge_remedy(self, kind, box, name=None):
         """This runs inside one of the sidecar's jobs, which would swallow a failed assertion."""
-        now, model = self.clock.uptime, box.models.get(name)
+        now, model = self.clock.uptime, box.models.get(name) if kind == "unload" else name
+        is_stuck = now - self._unhung_at >= _STUCK_AFTER
         fallen = [each for each in box.models.values() if each.fell_in_a_loss]
         has_only_the_log = not self.host.pid_host or "blind_nvml" in self.events
         is_fooled = has_only_the_log and "forge_a_load" in self.events  # about a model, in a loss that is proven
         # A loss lasts until the probe that ends it, for all that staygpu can know.
         may_have_fallen = model and (model.fell_in_a_loss or (self.losses and model.started - self._lost_at < PERIOD))
-        if box.is_withdrawn and kind != "unload":
+        if box.is_withdrawn and kind in ("guard", "restart"):
             self.misdeeds.append(f"a {kind} against an admin's wish")
         elif self.host.observe:
             self.misdeeds.append(f"a {kind} in observe mode")
+        elif kind == "kill" and not (any(each is model for each in box.orphans) or (model.hang and is_stuck)):
+            self.misdeeds.append("a kill of a runner that is neither stuck nor leaked")
+        elif kind == "start" and not (box.start_error and self.machine.trial.passed):
+            self.misdeeds.append("a start that was not due, or that no trial had passed")
+        elif kind == "restart" and is_stuck:
+            pass
         elif kind == "restart" and not (fallen or now - self._lost_at < PERIOD):
             self.misdeeds.append("a restart of a server that has its GPU")
         elif kind == "restart" and now - self._idle_at > _LAST_INSTANT and not (self.slow_runners or is_fooled):
@@ -115,7 +125,7 @@ class Referee:
         is_blind = not (self.host.pid_host or self.host.log_driver)  # then it can only say so afterwards
         assert is_blind or not box.evicted, f"2: a remedy evicted {box.evicted}"
         seen = next(iter(rig.snapshot.assessments), None)
-        is_wrong = self._was_slow or (box.lost and not any(model.vram for model in box.models.values()))
+        is_wrong = self._was_slow or box.hangs or (box.lost and not any(model.vram for model in box.models.values()))
         if not (seen and seen.state == "ok" and is_wrong):
             self._right_at = now
         period = PERIOD if self.sees_everything else SLOWEST_PERIOD
@@ -140,7 +150,13 @@ class Referee:
         has_vram = host.pid_host and not (host.amd or self.events & {"blind_nvml", "load_on_the_cpu", "silence_api"})
         can_see = host.shell and (has_lines or has_vram) and "slow_probe" not in self.events
         will_be_slow = any(each.vram < SIZE and not each.on_cpu_by_request for each in self.box.models.values())
-        if seen.state == "ok" or will_be_slow or self.slow_runners or self.losses or "forge_a_load" in self.events:
+        if (
+            seen.state == "ok"
+            or will_be_slow
+            or self.slow_runners
+            or self.losses
+            or self.events & {"forge_a_load", *_TROUBLES}
+        ):
             self._unalarmed_at = now
             return
         assert not seen.faults, f"2: a server that was never unwell has a fault: {seen.faults[0].summary}"
@@ -153,8 +169,8 @@ class Referee:
         if lost_pins := self._pins_taken_in_silence(rig):
             return f"a remedy took the pin of {lost_pins}, and the owner was not told"
         if shown["state"] == "ok":
-            return None
-        is_well = not (box.lost or self._was_slow)
+            return "a leaked runner is left" if box.orphans else None
+        is_well = not (box.lost or self._was_slow or box.orphans)
         if self.sees_everything and not self.host.observe:
             return f"it sees everything, may act, and is still {shown['state']}: {shown['summary']}"
         if shown["state"] == "unknown":
@@ -200,7 +216,7 @@ class Referee:
 def _slow_seconds(history):
     """Time in which two incidents were slow counts once."""
     total = reached = 0
-    incidents = [entry.incident for entry in history.entries]
+    incidents = [entry.incident for entry in history.entries if entry.incident.cause != "server_stuck"]
     for start, end in sorted((start - each.skew, end - each.skew) for each in incidents for start, end in each.slow):
         total, reached = total + max(end - max(start, reached), 0), max(end, reached)
     return total

@@ -6,6 +6,8 @@ A step of a history is a wait in seconds, the name of a method below, and its ar
 from functools import partial
 
 from staygpu_exporter.text import GIB
+from staygpu_watchdog.policy.decision import Preflight
+from tests.loop.histories import SOURCE_FAILURES
 from tests.loop.machine import Machine
 from tests.loop.ollama import FIRST_CARD_ONLY, NO_CONTEXT, NO_DEVICE, RECORD, ROCM, blob_of
 from tests.loop.referee import Referee
@@ -13,6 +15,7 @@ from tests.loop.rig import Rig
 
 HOUR = 3600
 _LOAD_TAKES = 4
+_HANG_LASTS = 1200
 _CALM_AFTER, _CALM_STEP = 45, 7.5  # while nothing happens, the loop is woken late, which saves most of the steps
 _SETTLES_WITHIN = 2 * HOUR  # a spent budget takes one of them
 
@@ -43,10 +46,12 @@ class Simulation:
         for wait, event, *arguments in history:
             self._run(wait)
             self._stirred_at = self.clock.uptime
-            self.referee.note_event(event)
-            getattr(self, event)(*arguments)
+            if event in SOURCE_FAILURES or event == "hold" or not (self.box.hangs or self.box.finished):
+                self.referee.note_event(event)
+                getattr(self, event)(*arguments)
             self.referee.note_truth()
-        self._run(max([began + HOUR, *(at for at, _ in self._timers.values())]) - self.clock.uptime)
+        while self._timers or self.clock.uptime < began + HOUR:
+            self._run(max([began + HOUR, *(at for at, _ in self._timers.values())]) - self.clock.uptime + 1)
         self.hold(0)
         if self.box.is_withdrawn:
             self.restart()
@@ -73,7 +78,7 @@ class Simulation:
             self._stirred_at = now
             self._timers.pop(key)[1]()
         for name, model in list(box.models.items()):
-            if model.expires <= now and not (model.pinned or box.busy or model.last_lines):
+            if model.expires <= now and not (model.pinned or box.busy or model.last_lines or box.hangs):
                 del box.models[name]
 
     def _for_a_while(self, thing, attribute, value, seconds):
@@ -164,6 +169,43 @@ class Simulation:
         self.box.start()
         self.box.busy = False
         self.referee.note_new_run()
+
+    def _is_at_rest(self):
+        box = self.box
+        return self.host.pid_host and not (box.busy or box.is_forwarding or "load" in self._timers)
+
+    def hang(self, name, how):
+        """Until it is cured, or for 20 minutes, the server's other events are left out."""
+        if name in self.box.models and self._is_at_rest() and (self.host.shell or how == "stopped"):
+            (model := self.box.models[name]).hang = how
+            self._timers["hang"] = self.clock.uptime + _HANG_LASTS, partial(setattr, model, "hang", None)
+
+    def freeze(self):
+        if self._is_at_rest():
+            self._for_a_while(self.box, "is_frozen", True, _HANG_LASTS)
+
+    def leak(self):
+        if self._is_at_rest():
+            self.box.lose_the_server()
+            self.referee.note_new_run()
+
+    def crash(self):
+        self.box.end(2)
+        self.restart()
+
+    def fail_to_start(self, seconds):
+        """As after a boot with a late driver. If staygpu does not start it, its owner does in the end."""
+
+        def mend():
+            self.machine.trial = passing
+            self._timers["owner"] = self.clock.uptime + _HANG_LASTS, lambda: self.box.finished and self.restart()
+
+        passing, self.machine.trial = Preflight(True, "a trial started"), Preflight(False, "no driver")
+        self.box.end(0, "kill")
+        self.box.start_error = "nvidia-container-cli: initialization error"
+        self.box.lost = self.box.busy = self.box.is_forwarding = False
+        self.referee.note_new_run()
+        self._timers["driver"] = self.clock.uptime + seconds, mend
 
     def rotate_log(self):
         self.box.lines.clear()

@@ -4,6 +4,7 @@ import pytest
 
 from staygpu.web.page import render_page
 from staygpu_exporter.model.container import Container, RunId
+from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.grant import Grant
 from staygpu_exporter.model.readings import HostReading, Usage
 from staygpu_exporter.model.value import replace
@@ -106,7 +107,7 @@ def test_a_fault_does_not_end_because_the_api_goes_silent(machine, watch, pid_ho
 
 def test_nor_because_nvml_hangs(machine, watch):
     machine.add()
-    machine.read = lambda _: HostReading(problem="mismatch", driver_fault="driver_mismatch")
+    machine.read = lambda _: HostReading(problem="mismatch", driver_fault=Cause.DRIVER_MISMATCH)
     rig = watch()
     machine.read = lambda _: HostReading(problem="no answer", hung=True)
     assert states_during(rig, 60) == {"degraded"}

@@ -258,7 +258,7 @@ def test_an_xid_is_a_fault_of_its_own_cards_containers_until_the_host_reboots(ma
 
 def test_a_runtime_that_is_away_is_told_once_and_stops_the_heartbeat(machine, box, watch):
     beats = []
-    rig = watch(notify=["phone"], heartbeat=lambda: beats.append(machine.clock.uptime)).run(580)
+    rig = watch(notify=["phone"], heartbeat=lambda: beats.append(machine.clock.uptime)).run(550)
     assert len(beats) == 10
 
     def fail():

@@ -71,7 +71,7 @@ def test_a_wait_that_ends_by_itself_wakes_nobody(machine, notifying):
 
 @pytest.mark.parametrize("before", ["nothing", "a full cap", "a long wait"])
 def test_a_restart_that_leaves_it_stopped_needs_a_person_whatever_was_told_before(machine, notifying, before):
-    def stop(container):
+    def stop(container, **_):
         box.stop()
         raise SourceError("no such device")
 
@@ -83,7 +83,7 @@ def test_a_restart_that_leaves_it_stopped_needs_a_person_whatever_was_told_befor
         box.busy = box.lost = True
         rig.until(lambda: machine.messages, within=1000)
     machine.messages.clear()
-    machine.restart, box.busy = stop, False
+    machine.restart, machine.start, box.busy = stop, stop, False
     fall(box)
     rig.until(lambda: machine.messages, within=150)
     rig.run(4000)

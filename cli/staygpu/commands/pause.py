@@ -22,7 +22,7 @@ def pause_command(seconds: float | None, state_dir: Path) -> int:
     """Stop every remedy. Watching and metrics go on, and a guarded container stays guarded until it stops."""
     until = Clock().now() + seconds if seconds else math.inf
     end = time_text(time.time() + seconds) if seconds else "`staygpu resume`"
-    done = f"Restarts, moves and the guard are paused until {end}."
+    done = f"Restarts, kills, moves and the guard are paused until {end}."
     return _store(state_dir, Pause(until, read_pause(state_dir, Clock()).resumed_at), done)
 
 
@@ -31,9 +31,10 @@ def pause_command(seconds: float | None, state_dir: Path) -> int:
 def resume_command(state_dir: Path) -> int:
     """End a pause.
 
-    It also lifts a hold that followed failed or refused restarts. It does not refill the budget.
+    It also lifts a hold that followed a failed or refused remedy, and ends the fault of an Xid.
+    It does not refill the budget.
     """
-    return _store(state_dir, Pause(resumed_at=Clock().now()), "Restarts, moves and the guard are allowed.")
+    return _store(state_dir, Pause(resumed_at=Clock().now()), "Restarts, kills, moves and the guard are allowed.")
 
 
 def _store(state_dir: Path, pause: Pause, done: str) -> int:

@@ -22,7 +22,7 @@ def notes(document: Entry) -> Iterator[str]:
         yield "Observe mode: staygpu changes nothing, unless a container's label allows it."
     if document["paused"]:
         until = f" until {time_text(document['paused_until'])}" if document["paused_until"] else ""
-        yield f"Restarts, moves and the guard are paused{until}. `staygpu resume` allows them."
+        yield f"Restarts, kills, moves and the guard are paused{until}. `staygpu resume` allows them."
     if names := document["left_out"]:
         yield left_out(names)
 

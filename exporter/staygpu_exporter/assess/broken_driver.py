@@ -20,7 +20,12 @@ def _of_the_host(view: View) -> Iterator[Fault]:
     host, asked = view.host, view.observed.container.grant.cards
     if host.driver_fault is Cause.DRIVER_MISMATCH:
         proof = host.driver_detail or host.problem
-        yield Fault(cause=host.driver_fault, detail=_as_a_fact(proof), particular=Advice.DRIVER_UPGRADED, proof=proof)
+        yield Fault(
+            cause=host.driver_fault,
+            detail="" if host.hung else _as_a_fact(proof),
+            particular=Advice.DRIVER_UPGRADED,
+            proof=proof,
+        )
     has_its_cards = asked is not None and all(any(gpu.is_named(name) for gpu in host.gpus) for name in asked)
     problem = host.problem if host.driver_fault is Cause.DRIVER_FAULT else None if has_its_cards else host.broken_card
     if problem:

@@ -140,7 +140,12 @@ def _kill_step(pid: int, installation: Installation, container: str) -> str:
 def _commands(installation: Installation, container: str) -> dict[str, str]:
     if installation.runtime == "kubernetes":
         logs = f"`kubectl logs --previous POD -c {container}`"
-        return {"logs": logs, "memory_limit": "`resources.limits.memory`", "start_again": ""}
+        return {
+            "logs": logs,
+            "memory_limit": "`resources.limits.memory`",
+            "start": "the kubelet does that",
+            "start_again": "",
+        }
     start = f"`{installation.runtime} start {container}`"
     return {
         "logs": f"`{installation.runtime} logs --tail 50 {container}`",

@@ -19,6 +19,7 @@ from staygpu_exporter.model.vocabulary import State
 from staygpu_watchdog.policy.decision import Limits, Preflight, Reason
 from staygpu_watchdog.remedies.guard.guards import Guards
 from staygpu_watchdog.remedies.keep_alive import KeepAlives
+from staygpu_watchdog.remedies.kill_runner import Kills
 from staygpu_watchdog.remedies.move_back import Moves
 from staygpu_watchdog.remedies.restart.preflight import Preflights
 from staygpu_watchdog.remedies.restart.restarter import NotSentError, Restarter
@@ -74,13 +75,15 @@ class Host(Restarter):
             moves=Moves(journal, None, jobs, 0),
             keep_alives=KeepAlives(journal, None, jobs),
             preflights=Preflights(self, None, jobs, "container"),
-            restarts=Restarts(journal, self, None, jobs),
+            restarts=Restarts(Remedy.RESTART, journal, self, None, jobs),
+            starts=Restarts(Remedy.START, journal, self, None, jobs),
+            kills=Kills(journal, None, None, jobs),
         )
 
     def try_starting(self, container, *, had_nodes):
         return Preflight(not self.driver_broken, "")
 
-    def restart(self, container):
+    def restart(self, container, **_):
         server = self.servers[container.name]
         if container.run.started != str(server.run) or server.stopped_at is not None:
             raise NotSentError("that run has ended")

@@ -63,7 +63,7 @@ def test_format_1_opens_whole(tmp_path, starts):
     assert (entry.restarts, entry.successes, entry.made) == (1, 1, [NOW, NOW + 90])
     assert (entry.open.phase, entry.open.models) == (Phase.RESTARTING, (Reload("tiny:latest", 4096, True),))
     assert read_pause(tmp_path, clock) == Pause(clock.now() + 7100, clock.now() - 105)
-    counted = Checkpoint(tmp_path).counted.get("ollama")
+    counted = Checkpoint(tmp_path, "boot").counted.get("ollama")
     assert (counted.run, counted.repeats, counted.causes) == (("id", "2"), 2, {Cause.GPU_ACCESS_LOST})
 
 
@@ -115,7 +115,7 @@ def test_files_of_a_newer_release_are_left_as_they_are_and_hold_restarts(tmp_pat
     for path in paths:
         path.write_text('{"format": 99}')
     journal = opened(tmp_path)
-    Checkpoint(tmp_path).save({"box": Checkpoint(STORED).counted.get("ollama")})
+    Checkpoint(tmp_path, "boot").save({"box": Checkpoint(STORED, "boot").counted.get("ollama")}, ())
     assert "newer staygpu" in journal.file.problem
     assert not journal.promise("box", JournalEntry().plus(OPEN), RESTART)
     assert read_pause(tmp_path, HandedClock()).until == math.inf
@@ -183,7 +183,7 @@ def test_after_a_reboot_with_a_clock_that_is_behind_no_attempt_lies_in_the_futur
 def test_cursors_with_a_number_out_of_range_are_only_counted_again(tmp_path):
     text = (STORED / "cursors.json").read_text()
     (tmp_path / "cursors.json").write_text(re.sub(r'"stamp": \d+', '"stamp": 1e999', text))
-    assert Checkpoint(tmp_path).counted.get("ollama") is None
+    assert Checkpoint(tmp_path, "boot").counted.get("ollama") is None
 
 
 def test_1000_incidents_leave_the_history_within_its_size_and_keep_those_that_are_open(tmp_path):
