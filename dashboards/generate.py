@@ -134,6 +134,18 @@ def the_answer() -> list:
             "None of those that report",
         ),
         listing(
+            "Hints",
+            "Costs that one setting would remove. `staygpu status` names it.",
+            f"max by ({WHO}, hint) (staygpu_hint_active{{{CONTAINER}}}) == 1",
+            "None reported",
+        ),
+        listing(
+            "Faults",
+            "The cause of each state that is not ok.",
+            f"max by ({WHO}, cause) (staygpu_fault_active{{{CONTAINER}}}) == 1",
+            "None reported",
+        ),
+        listing(
             "Blind spots",
             "Sources that staygpu cannot read. A row without a source is a sidecar that does not answer.",
             f"max by ({WHO}, source) ({sources} or {sidecars})",
@@ -229,6 +241,18 @@ def speed_and_remedies() -> list:
             "short",
             over_time(increase("requests_on_cpu_total"), NAME),
         ),
+        graph(
+            "Reloads",
+            "Why models were loaded again: for other options, after an eviction, or after their keep-alive.",
+            "short",
+            over_time(f"{increase('model_reloads_total', ', reason')} > 0", f"{{{{reason}}}}: {NAME}"),
+        ).draw_style(kinds.GraphDrawStyle.BARS),
+        graph(
+            "Time spent loading",
+            "In which requests waited.",
+            "s",
+            over_time(increase("model_load_seconds_total"), NAME),
+        ),
         timeline(
             "Guard",
             "A guarded container cannot lose its GPU. One that has no row needs no guard.",
@@ -237,7 +261,7 @@ def speed_and_remedies() -> list:
         ),
         graph(
             "Remedies",
-            "Each guard, move back and restart, by its outcome.",
+            "Each guard, move back, kill, start and restart, by its outcome.",
             "short",
             over_time(
                 f"{increase('remedies_total', ', remedy, outcome')} > 0", f"{{{{remedy}}}} {{{{outcome}}}}: {NAME}"

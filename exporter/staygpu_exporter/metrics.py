@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from staygpu_exporter.families import CONTAINER, Sample, Table
 from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.hint import HintKind, ReloadReason
+from staygpu_exporter.model.readings import THROTTLE_BITS
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.vocabulary import Placement, State
 
@@ -20,6 +22,7 @@ METRICS: Table = {
     "gpu_utilization_ratio": ("Share of the last sample period in which the GPU ran a kernel.", "uuid"),
     "gpu_temperature_celsius": ("Temperature of the GPU.", "uuid"),
     "gpu_power_watts": ("Power that the card draws.", "uuid"),
+    "gpu_throttled": ("1 while this slows the card under load.", "uuid", "reason"),
     "gpu_xid_errors_total": ("Xid errors that the driver reported.", "uuid", "xid"),
     "host_fault_active": ("1 while NVML shows this fault of the driver or of a card.", "cause"),
     "container_gpu_memory_bytes": ("VRAM that any container holds. (host) is all outside them.", CONTAINER, "uuid"),
@@ -37,6 +40,10 @@ METRICS: Table = {
     "faults_total": ("Incidents, by cause.", CONTAINER, "cause"),
     "container_exits_total": ("Times that the container ended though nobody asked it to.", CONTAINER),
     "model_loads_total": ("Model loads, by where the log put the model.", CONTAINER, "placement"),
+    "model_reloads_total": ("Loads of a model that had been loaded before, by why it had left.", CONTAINER, "reason"),
+    "model_load_seconds_total": ("Time in which the server loaded models.", CONTAINER),
+    "prompts_truncated_total": ("Prompts that the server cut to fit the context.", CONTAINER),
+    "hint_active": ("1 while the container has this hint.", CONTAINER, "hint"),
     "request_duration_seconds": ("Duration of inference requests, from Ollama's access log.", CONTAINER),
     "requests_on_cpu_total": ("Requests that only a model which missed the GPU can have answered.", CONTAINER),
     "prompt_tokens_total": ("Tokens that the server read.", CONTAINER),
@@ -58,6 +65,8 @@ def samples(snapshot: Snapshot) -> Iterator[Sample]:
         yield "gpu_utilization_ratio", (gpu.uuid,), gpu.utilization
         yield "gpu_temperature_celsius", (gpu.uuid,), gpu.temperature
         yield "gpu_power_watts", (gpu.uuid,), gpu.power
+        if (reasons := gpu.throttled_by) is not None:
+            yield from (("gpu_throttled", (gpu.uuid, reason), reason in reasons) for reason in THROTTLE_BITS)
     yield from (("gpu_xid_errors_total", (uuid, str(xid)), count) for (uuid, xid), count in snapshot.xids.items())
     for cause in (Cause.DRIVER_FAULT, Cause.DRIVER_MISMATCH) if snapshot.host else ():
         yield "host_fault_active", (cause,), cause in snapshot.host_faults
@@ -73,6 +82,7 @@ def _of_a_container(name: str, seen: Assessment) -> Iterator[Sample]:
     yield "container_gpu_accessible", (name,), seen.probe.opens if seen.probe else None
     yield from (("container_source_up", (name, source), not problem) for source, problem in seen.sources.items())
     yield from (("fault_active", (name, cause), cause in seen.causes) for cause in Cause)
+    yield from (("hint_active", (name, kind), any(each.hint is kind for each in seen.hints)) for kind in HintKind)
     for key, model in {(name, model.name): model for model in seen.models}.items():
         for place in (Placement.GPU, Placement.PARTIAL, Placement.CPU, Placement.UNKNOWN):
             yield "model_placement", (*key, place), model.placement is place
@@ -89,6 +99,9 @@ def _counted(name: str, counts: Counts) -> Iterator[Sample]:
     yield from (("faults_total", (name, cause), counts.faults[cause]) for cause in Cause)
     yield "container_exits_total", (name,), counts.exits
     yield from (("model_loads_total", (name, place), counts.loads[place]) for place in Placement)
+    yield from (("model_reloads_total", (name, reason), counts.reloads[reason]) for reason in ReloadReason)
+    yield "model_load_seconds_total", (name,), counts.load_seconds
+    yield "prompts_truncated_total", (name,), counts.prompts_cut
     yield "request_duration_seconds", (name,), counts.requests
     yield "requests_on_cpu_total", (name,), counts.requests_on_cpu
     if counts.prompt:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from staygpu_exporter.assess.incidents import Incidents
+from staygpu_exporter.assess.view import Surroundings
 from staygpu_exporter.checkpoint import Checkpoint, Counted
 from staygpu_exporter.collect.collector import Collector
 from staygpu_exporter.collect.jobs import Jobs
@@ -145,9 +146,10 @@ class Monitor:
             name = HOST if container_id == HOST else listing.names.get(container_id, container_id[:12])
             holders[name, gpu] += size
 
+        around = Surroundings(host=host, holders=holders, xids=self._xids.standing, clients=listing.clients)
         assessments, settling = [], set()
         for name, watch in self._watches.items():
-            seen = None if listing.problem else watch.assess(host, holders, self._xids.standing, now)
+            seen = None if listing.problem else watch.assess(around, now)
             if seen is None:
                 settling.add(name)
                 seen = Assessment(container=watch.container, state=State.UNKNOWN)

@@ -1,12 +1,11 @@
 """Everything known under one container name: its present run, and the counts that outlive a run."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 from staygpu_exporter.assess.assessment import assess, assess_stopped
 from staygpu_exporter.assess.placement import place_models
 from staygpu_exporter.assess.stays import Stays
-from staygpu_exporter.assess.view import View
+from staygpu_exporter.assess.view import Surroundings, View
 from staygpu_exporter.checkpoint import Counted
 from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.schedule import Schedule
@@ -22,7 +21,6 @@ from staygpu_exporter.model.vocabulary import ON_GPU, State
 from staygpu_exporter.observe.exits import Exits
 from staygpu_exporter.observe.log import TimedLoad
 from staygpu_exporter.observe.observations import Observations, WatchSettings
-from staygpu_exporter.observe.xids import SeriousXid
 
 
 class Watch:
@@ -96,10 +94,8 @@ class Watch:
     def can_rest_until(self, moment: float, wanted: Wanted) -> bool:
         return self._last.state is State.OK and not self.counted.causes and not self.schedule.due(wanted, moment)
 
-    def assess(
-        self, host: readings.HostReading, holders: readings.Holders, xids: Sequence[SeriousXid], now: float
-    ) -> Assessment | None:
-        """None while a run's backlog and first answers are still to come. `holders` is by name and card."""
+    def assess(self, around: Surroundings, now: float) -> Assessment | None:
+        """None while a run's backlog and first answers are still to come."""
         observed, container = self.observed, self.container
         if new_exits := self.exits.add(container, now, self._clock.skew()):
             self.counts = replace(self.counts, exits=self.counts.exits + new_exits)
@@ -110,11 +106,9 @@ class Watch:
             return None
         self.ready = True
         models, on_gpu = place_models(observed, now) if container.running else (), self._stays.last_on_gpu
-        view = View(
-            observed=observed, host=host, models=models, last_on_gpu=on_gpu, exits=self.exits, xids=xids, now=now
-        )
+        view = View(**asdict(around), observed=observed, models=models, last_on_gpu=on_gpu, exits=self.exits, now=now)
         if not container.running:
-            self._last = explained(assess_stopped(view), observed, holders)
+            self._last = explained(assess_stopped(view), observed, around.holders)
             return self._last
         self._stays.add_placed(models, observed, now)
         seen = assess(view)
@@ -122,7 +116,7 @@ class Watch:
         for _, count in slow_requests:
             self.counts = replace(self.counts, requests_on_cpu=self.counts.requests_on_cpu + count)
         activity = replace(seen.activity, is_stale=seen.activity.measured_at == self._last.activity.measured_at)
-        self._last = explained(replace(seen, activity=activity, slow_requests=slow_requests), observed, holders)
+        self._last = explained(replace(seen, activity=activity, slow_requests=slow_requests), observed, around.holders)
         return self._last
 
     def count_incidents(self, new: frozenset[Cause], still_open: frozenset[Cause], *, complete: bool) -> None:

@@ -5,9 +5,8 @@ import json
 import pytest
 
 from tests.harness import STAYGPU, run, until
-from tests.harness.lab import GPU
+from tests.harness.lab import GPU, NEW_ENGINE
 
-NEW_ENGINE = ("-e", "OLLAMA_NEW_ENGINE=1")
 CONTEXT_800 = "failed to get device context 800"
 SERVERS = pytest.mark.parametrize(
     ("version", "options", "claim"),

@@ -14,27 +14,13 @@ import pytest
 from staygpu_exporter.model.work import ProcessId
 from staygpu_watchdog.remedies.kill_runner import kill_script
 from tests.harness import STAYGPU, respond, run, serving, until
-from tests.harness.lab import GATEWAY, GPU, LLAMA_IMAGE, LlamaServer
+from tests.harness.lab import GATEWAY, GPU, LLAMA_IMAGE, OLLAMAS, SERVERS, LlamaServer
 
 STUCK_AFTER = 5
 IMPATIENT = ("--stuck-after", str(STUCK_AFTER), "--interval", "1")
-NEW_ENGINE = ("-e", "OLLAMA_NEW_ENGINE=1")
-OLLAMAS = {
-    "0.9.0-llamacpp": ("0.9.0", ()),
-    "0.9.0-own": ("0.9.0", NEW_ENGINE),
-    "0.24.0-llamacpp": ("0.24.0", ()),
-    "0.24.0-own": ("0.24.0", NEW_ENGINE),
-}
 EACH_OLLAMA = pytest.mark.parametrize("server", OLLAMAS)
-EACH_SERVER = pytest.mark.parametrize("server", [*OLLAMAS, "llama-server"])
+EACH_SERVER = pytest.mark.parametrize("server", SERVERS)
 SMALL_BUFFERS = ("--sysctl", "net.ipv4.tcp_wmem=4096 4096 4096", "--sysctl", "net.ipv4.tcp_rmem=4096 8192 8192")
-
-
-def serve(lab, server, *options):
-    if server == "llama-server":
-        return LlamaServer(lab, "-m", "/models/tiny.gguf", "-np", "1", options=(*GPU, *options))
-    version, engine = OLLAMAS[server]
-    return lab.ollama("box", version, (*GPU, *engine, "-e", "OLLAMA_NUM_PARALLEL=1", *options))
 
 
 @contextmanager
@@ -82,7 +68,7 @@ def assert_is_never_in_doubt(sidecar, states=("ok",)):
 
 @EACH_OLLAMA
 def test_a_frozen_runner_is_killed_and_its_pinned_model_comes_back(lab, start, server):
-    box, sidecar = serve(lab, server), start(*IMPATIENT)
+    box, sidecar = lab.serve(server), start(*IMPATIENT)
     box.load(keep_alive=-1)
     sidecar.wait_for("model_placement", placement="gpu")
     with clients(lab) as pool:
@@ -102,7 +88,7 @@ def test_a_frozen_runner_is_killed_and_its_pinned_model_comes_back(lab, start, s
 
 @pytest.mark.parametrize("server", ["0.24.0-own", "llama-server"])
 def test_a_hang_without_a_signal_is_proven_by_a_request_and_ends_by_itself(lab, start, server):
-    box, sidecar = serve(lab, server), start(*IMPATIENT, "--mode", "observe")
+    box, sidecar = lab.serve(server), start(*IMPATIENT, "--mode", "observe")
     box.ask()
     with clients(lab) as pool:
         _, runner = box.begin_a_long_answer(pool)
@@ -117,7 +103,7 @@ def test_a_hang_without_a_signal_is_proven_by_a_request_and_ends_by_itself(lab, 
 
 @pytest.mark.parametrize("server", ["0.24.0-llamacpp", "llama-server"])
 def test_a_frozen_server_is_restarted_and_doctor_does_not_blame_the_network(lab, start, server):
-    box, observer = serve(lab, server), start(*IMPATIENT, "--mode", "observe")
+    box, observer = lab.serve(server), start(*IMPATIENT, "--mode", "observe")
     box.ask()
     observer.wait_for("model_placement", placement="gpu")
     started = box.started_at()
@@ -136,7 +122,7 @@ def test_a_frozen_server_is_restarted_and_doctor_does_not_blame_the_network(lab,
 
 
 def test_a_kill_works_for_a_server_that_is_not_root_and_spares_a_pid_that_was_used_again(lab, start):
-    box = serve(lab, "0.24.0-llamacpp", "-u", "1000", "-e", "HOME=/tmp", "--cap-drop", "ALL")
+    box = lab.serve("0.24.0-llamacpp", "-u", "1000", "-e", "HOME=/tmp", "--cap-drop", "ALL")
     box.load()
     runner = box.runner()
     inner_pid = int(Path(f"/proc/{runner.pid}/status").read_text().partition("NSpid:")[2].split()[1])
@@ -180,7 +166,7 @@ def test_a_leaked_runner_is_killed_and_nothing_else(lab, start, server):
 
 @EACH_SERVER
 def test_slow_and_long_work_is_not_stuck(lab, start, server):
-    box, sidecar = serve(lab, server, *SMALL_BUFFERS), start(*IMPATIENT)
+    box, sidecar = lab.serve(server, *SMALL_BUFFERS), start(*IMPATIENT)
     box.ask()
     sidecar.wait_for("model_placement", placement="gpu")
     runner, address = box.runner(), box.address()
@@ -216,7 +202,7 @@ def test_slow_and_long_work_is_not_stuck(lab, start, server):
 def test_nor_is_a_slow_load_a_pull_a_remote_model_or_a_llama_server_that_someone_started(lab, start):
     remotes = ("-e", "OLLAMA_NO_CLOUD=0", "-e", f"OLLAMA_REMOTES={GATEWAY}")
     lab.script("image", LLAMA_IMAGE)
-    box, sidecar, released = serve(lab, "0.24.0-llamacpp", *remotes), start(*IMPATIENT), threading.Event()
+    box, sidecar, released = lab.serve("0.24.0-llamacpp", *remotes), start(*IMPATIENT), threading.Event()
     lab.docker("create", "--name", "source", LLAMA_IMAGE)
     lab.docker("cp", "source:/app", lab.path / "app")
     lab.docker("rm", "source")

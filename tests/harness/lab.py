@@ -23,7 +23,15 @@ GATEWAY = "172.17.0.1"  # where a container finds the test, inside the lab's nam
 IMAGE = f"staygpu:{VERSION}"
 LLAMA_IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
 BASE_IMAGE = re.search(r"FROM (python\S+)", (PROJECT / "Dockerfile").read_text())[1]
-_SWITCHES = ("total", "squeeze", "mismatch", "unplugged", "hang", "xid", "badname", "denied", "old")
+NEW_ENGINE = ("-e", "OLLAMA_NEW_ENGINE=1")
+OLLAMAS = {
+    "0.9.0-llamacpp": ("0.9.0", ()),
+    "0.9.0-own": ("0.9.0", NEW_ENGINE),
+    "0.24.0-llamacpp": ("0.24.0", ()),
+    "0.24.0-own": ("0.24.0", NEW_ENGINE),
+}
+SERVERS = (*OLLAMAS, "llama-server")
+_SWITCHES = ("total", "squeeze", "mismatch", "unplugged", "hang", "xid", "badname", "denied", "old", "slowed")
 
 
 def is_installed():
@@ -63,11 +71,15 @@ class Lab:
         self.script("down")
         shutil.rmtree(self.path, ignore_errors=True)
 
+    @property
+    def environment(self):
+        return os.environ | self.variables
+
     def script(self, *arguments, name="lab", **options):
-        return run(PROJECT / "tests/lab" / name, *arguments, env=os.environ | self.variables, **options)
+        return run(PROJECT / "tests/lab" / name, *arguments, env=self.environment, **options)
 
     def docker(self, *arguments, **options):
-        return run("docker", *arguments, env=os.environ | self.variables, **options).stdout.strip()
+        return run("docker", *arguments, env=self.environment, **options).stdout.strip()
 
     def network(self):
         return network_namespace(self.path.name)
@@ -93,6 +105,13 @@ class Lab:
     def ollama(self, name="box", version="0.9.0", options=GPU):
         self.script("ollama", name, version, *options)
         return Ollama(self, name)
+
+    def serve(self, server, *options):
+        """One of SERVERS, by default with one slot."""
+        if server == "llama-server":
+            return LlamaServer(self, "-m", "/models/tiny.gguf", "-np", "1", options=(*GPU, *options))
+        version, engine = OLLAMAS[server]
+        return self.ollama("box", version, (*GPU, *engine, "-e", "OLLAMA_NUM_PARALLEL=1", *options))
 
     def wrapped_ollama(self, script, version="0.24.0", options=GPU):
         """Under a shell that runs this script."""

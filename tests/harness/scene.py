@@ -52,6 +52,7 @@ def scene(name="ollama", model="llama3.1:8b"):
                     utilization=0.5,
                     temperature=41,
                     power=23.0,
+                    slowdowns=0x4,
                 ),
             ),
         ),

@@ -73,6 +73,9 @@ class Rig:
     def held(self, name="box"):
         return self.container(name)["watchdog"]["held"]
 
+    def series(self):
+        return sum(len(family.samples) for family in all_families(self.snapshot, self.report))
+
     def value(self, name, **labels):
         samples = (sample for family in all_families(self.snapshot, self.report) for sample in family.samples)
         found = [s.value for s in samples if s.name == f"staygpu_{name}" and labels.items() <= s.labels.items()]

@@ -14,7 +14,7 @@ from staygpu.status.card_check import check_card
 from staygpu.status.checks import Check, Mark, check_all
 from staygpu.terminal import paragraph
 
-_COLOURS = {Mark.OK: "green", Mark.WARN: "yellow", Mark.FAIL: "red"}
+_COLOURS = {Mark.HINT: "cyan", Mark.OK: "green", Mark.WARN: "yellow", Mark.FAIL: "red"}
 _INDENT = " " * 25
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from statistics import median
 from typing import Any
 
 import click
@@ -12,8 +13,9 @@ from staygpu.terminal import paragraph
 from staygpu_exporter.diagnose.verdict import Diagnosis, FaultGroup, Verdict
 from staygpu_exporter.interpret.load import Load
 from staygpu_exporter.model.fault import MEANING, Remedy
+from staygpu_exporter.model.value import asdict
 from staygpu_exporter.model.vocabulary import Placement, State
-from staygpu_exporter.text import size_text, time_text
+from staygpu_exporter.text import listed, size_text, time_text
 
 _MOST_ROWS = 12
 _COLOURS = {Verdict.HEALTHY: "green", Verdict.FAULT: "red", Verdict.INCONCLUSIVE: "yellow"}
@@ -40,6 +42,7 @@ def json_report(diagnosis: Diagnosis) -> dict[str, Any]:
         "cuda_context_errors": diagnosis.context_errors,
         "collect": diagnosis.collect,
         "findings": [_finding_json(found) for found in diagnosis.faults],
+        "hints": [asdict(hint) for hint in diagnosis.hints],
         "loads": [_load_json(load, diagnosis.names) for load in diagnosis.loads],
     }
 
@@ -55,6 +58,8 @@ def _load_json(load: Load, names: Mapping[str, str]) -> dict[str, Any]:
         "title": load.title,
         "gpu_layers": gpu_layers,
         "layers": layers,
+        "cards": load.cards,
+        "tokens_per_second": load.tokens_a_second,
         "cpu_requested": load.cpu_requested,
         "cause": None if load.reason_is_missing else load.cause,
     }
@@ -68,6 +73,7 @@ def _finding_json(found: FaultGroup) -> dict[str, Any]:
         "evidence": first.evidence,
         "summary": first.summary,
         "advice": first.advise(),
+        "fitting_context": first.fitting_context,
         "count": found.count,
         "last_line": found.last_line,
     }
@@ -83,6 +89,10 @@ def text_report(diagnosis: Diagnosis) -> Iterator[str]:
     if diagnosis.loads:
         yield from _loads(diagnosis.loads, diagnosis.names)
     yield from _faults(diagnosis)
+    for hint in diagnosis.hints:
+        yield click.style(f"\nHint: {hint.hint}", bold=True)
+        yield paragraph(hint.summary, "  ")
+        yield paragraph(hint.advice, "  What to do: ")
 
 
 def _verdict(diagnosis: Diagnosis) -> str:
@@ -111,12 +121,15 @@ def _loads(loads: Sequence[Load], names: Mapping[str, str]) -> Iterator[str]:
     yield click.style(f"\nLoads ({totals}{'; the latest follow' if len(rows) > _MOST_ROWS else ''})", bold=True)
     for text, same in rows[-_MOST_ROWS:]:
         when = f"{time_text(same[0].at)}  " if same[0].at else ""
-        yield f"  line {same[0].line:<7}{when}{text}" + (f"  ({len(same)} times)" if len(same) > 1 else "")
+        speeds = [load.tokens_a_second for load in same if load.tokens_a_second]
+        speed = f"  {median(speeds):.1f} tokens/s" if speeds else ""
+        yield f"  line {same[0].line:<7}{when}{text}{speed}" + (f"  ({len(same)} times)" if len(same) > 1 else "")
 
 
 def _load_text(load: Load, names: Mapping[str, str]) -> str:
     """The title inside a model's file comes last, since many models share one."""
     text = f"{_where(load):<30} {names.get(load.model or '') or load.model or load.title or ''}".rstrip()
+    text += f" on {listed(load.cards, 3)}" if load.cards else ""
     if load.placement is Placement.PARTIAL and load.free is not None:
         text += f"  ({size_text(load.free)} of VRAM was free)"
     return text
@@ -136,6 +149,6 @@ def _faults(diagnosis: Diagnosis) -> Iterator[str]:
         repeats = f" ({found.count} times, last on line {found.last_line})" if found.count > 1 else ""
         yield click.style(f"\n{first.cause}{repeats}", bold=True)
         yield paragraph(first.summary, "  ")
-        yield from (f"  line {example.line:<7}{example.evidence}" for example in found.examples)
+        yield from (f"  line {example.line:<7}{example.evidence}" for example in found.examples if example.evidence)
         cured = first.remedy is Remedy.RESTART and diagnosis.state is State.OK
         yield paragraph(first.advise(), "  If it returns: " if cured else "  What to do: ")

@@ -60,6 +60,7 @@ def status_lines(document: Entry) -> Iterator[str]:
             wording.watchdog(container),
             wording.countdown(container, document["at"]),
             *(wording.advice(container, found) for found in container["findings"]),
+            *(f"Hint: {hint['summary']} {hint['advice']}" for hint in container.get("hints", ())),
             wording.guard(container),
             *wording.blind_spots(container),
             wording.restarts(container, document["at"]),

@@ -34,6 +34,7 @@ _MEND_FIRST = "Mend the fault above first. While the driver is broken, a contain
 
 class Mark(StrEnum):
     OK = "ok"
+    HINT = "hint"
     WARN = "WARN"  # staygpu works, with less to go on
     FAIL = "FAIL"
 
@@ -122,6 +123,7 @@ def _container(seen: Assessment, host: HostReading, guard: Guard | None) -> Iter
             yield Check(Mark.WARN if model.wish_unknown else Mark.FAIL, "Model", f"{model.name} runs on the CPU.")
         elif model.placement is Placement.PARTIAL and model.name in explained:
             yield Check(Mark.FAIL, "Model", f"{model.name} runs partly on the CPU.")
+    yield from (Check(Mark.HINT, "Hint", f"{hint.summary} {hint.advice}") for hint in seen.hints)
     yield from _restart(seen)
     yield from _exposure(seen, host, guard)
 

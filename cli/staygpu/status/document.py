@@ -107,9 +107,11 @@ def _container(seen: Assessment, snapshot: Snapshot, report: Report) -> Document
                 "evidence": found.evidence,
                 "models": found.models,
                 "advice": found.advise(decision.hazard),
+                "fitting_context": found.fitting_context,
             }
             for found in seen.faults
         ],
+        "hints": [asdict(hint) for hint in seen.hints],
         "watchdog": {
             "held": decision.held,
             "why": decision.why,

@@ -6,6 +6,7 @@ from staygpu_exporter.assess.activity import activity_of
 from staygpu_exporter.assess.detectors import DETECTORS, OF_A_STOPPED_CONTAINER
 from staygpu_exporter.assess.exposure import is_exposed
 from staygpu_exporter.assess.hangs import stall_of, suspicions
+from staygpu_exporter.assess.hints import hints_of
 from staygpu_exporter.assess.view import View
 from staygpu_exporter.model.fault import OF_THE_CARD, Cause, Fault
 from staygpu_exporter.model.snapshot import Assessment, BlindSpot
@@ -38,6 +39,7 @@ def assess(view: View) -> Assessment:
         is_settling=_is_settling(view),
         started_at=observed.started_at,
         faults=tuple(faults.values()),
+        hints=hints_of(view),
         models=view.models,
         models_at=observed.served.at,
         probe=access.probe,

@@ -5,7 +5,7 @@ Where two find the same cause, the earlier one in DETECTORS is shown.
 
 from collections.abc import Callable, Iterator, Sequence
 
-from staygpu_exporter.assess import deaths, hangs
+from staygpu_exporter.assess import deaths, hangs, hints
 from staygpu_exporter.assess.broken_driver import broken_driver
 from staygpu_exporter.assess.crowding import crowded_out
 from staygpu_exporter.assess.view import View
@@ -146,5 +146,6 @@ DETECTORS: tuple[Callable[[View], Iterator[Fault]], ...] = (
     crowded_out,
     _logged_faults,
     _missed_for_another_reason,
+    hints.thrashing,
 )
 OF_A_STOPPED_CONTAINER = (deaths.failed_to_start, deaths.exited, deaths.out_of_ram)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.readings import HostReading
+from staygpu_exporter.model.readings import Holders, HostReading
 from staygpu_exporter.model.snapshot import Model
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.observe.exits import Exits
@@ -11,15 +11,22 @@ from staygpu_exporter.observe.observations import Observations
 from staygpu_exporter.observe.xids import SeriousXid
 
 
-class View(Value, kw_only=True):
+class Surroundings(Value, kw_only=True):
+    """What is the same for every container."""
+
+    host: HostReading
+    holders: Holders = {}  # by name and card
+    xids: Sequence[SeriousXid] = ()
+    clients: Mapping[str, str] = {}  # the names of containers, by address
+
+
+class View(Surroundings, kw_only=True):
     """A detector changes none of it."""
 
     observed: Observations
-    host: HostReading
     models: tuple[Model, ...]
     last_on_gpu: Mapping[str | None, tuple[float, float]]  # by key: a runner's start, and its last reading there
     exits: Exits
-    xids: Sequence[SeriousXid]
     now: float
 
     @property

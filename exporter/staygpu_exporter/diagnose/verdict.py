@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from staygpu_exporter.diagnose.costs import Costs
 from staygpu_exporter.diagnose.decoding import UnreadableError
 from staygpu_exporter.diagnose.exports import unexport
 from staygpu_exporter.diagnose.pastes import unpaste
@@ -20,6 +21,7 @@ from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import OF_THE_CARD, Advice, Cause, Fault, Remedy
+from staygpu_exporter.model.hint import Hint
 from staygpu_exporter.model.installation import Installation
 from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.model.vocabulary import WORST_FIRST, Placement, State
@@ -88,8 +90,9 @@ class Diagnosis(Value, kw_only=True):
     loads: Sequence[Load] = ()
     names: Mapping[str, str] = {}  # by which users know the models, for their keys
     faults: Sequence[FaultGroup] = ()
+    hints: Sequence[Hint] = ()
     cpu_only: bool = False
-    may_be_lost: bool = False  # a hint at the end, which a slow card also gives
+    may_be_lost: bool = False  # a sign at the end, which a slow card also gives
     collect: str | None = None  # why nothing can be said, and what to bring instead
 
     @property
@@ -111,6 +114,7 @@ class _Reader:
     def __init__(self) -> None:
         self._loads: list[Load] = []
         self._log = ServerLog()
+        self._costs = {self._log: Costs(self._log)}
         self._logs: dict[str, ServerLog] = {}  # by speaker, where several servers share the log
         self._faults: dict[tuple[Cause, Advice | str, ServerLog], FaultGroup] = {}
         self._context_errors: Counter[str] = Counter()
@@ -130,6 +134,7 @@ class _Reader:
                 self._context_errors[cuda.label_of(fact.code)] += 1 + fact.repeats
             if "| " in prefix or "[pod/" in prefix:
                 self._turn_to_the_speaker(entry)
+            self._costs[self._log].add_entry(entry)
             if events := self._log.read(entry):
                 self._note(events, self._log)
             self._saw_gpu |= self._log.run.had_gpu
@@ -148,20 +153,23 @@ class _Reader:
             if isinstance(entry.fact, facts.ServerStarted | facts.Configured) and len(self._logs) < _MOST_SERVERS:
                 self._logs.setdefault(name, ServerLog() if self._logs else self._log)
             self._log = self._logs.get(name, self._log)
+            if self._log not in self._costs:
+                self._costs[self._log] = Costs(self._log)
 
     def _note(self, events: list[LogEvent], log: ServerLog) -> None:
         for item in events:
             if isinstance(item, Load):
                 self._loads.append(item)
+                self._costs[log].add_load(item)
             elif isinstance(item, Revision):
-                key = item.old.cause, item.old.particular or item.old.advice, log
+                key = _group_of(item.old, log)
                 if key in self._faults and not self._faults[key].take_back(item.old):
                     del self._faults[key]
                 self._note([item.new] if item.new else [], log)
             elif item.doubt:
                 self._doubt = self._doubt or item.doubt
             else:
-                group = self._faults.setdefault((item.cause, item.particular or item.advice, log), FaultGroup())
+                group = self._faults.setdefault(_group_of(item, log), FaultGroup())
                 group.add(item, lasts=item is log.run.loss or item is log.run.gpuless)
 
     def judge(self) -> Diagnosis:
@@ -170,9 +178,13 @@ class _Reader:
         logs = list(self._logs.values()) or [self._log]
         for log in logs:
             self._note(log.end(), log)
+            self._note(list(self._costs[log].faults()), log)
         collect = None if self._faults else self._what_is_missing()
         log = min(logs, key=lambda log: WORST_FIRST.index(_state(log)))
         state = State.UNKNOWN if collect else _state(log)
+        costs = self._costs.values()
+        state = State.DEGRADED if state is State.OK and any(each.is_thrashing() for each in costs) else state
+        speeds = (next(filter(None, (each.speed_of(load) for each in costs)), None) for load in self._loads)
         verdict = Verdict.FAULT if self._faults else Verdict.INCONCLUSIVE if collect else Verdict.HEALTHY
         groups = (group.tailored(of.installation) for (_, _, of), group in self._faults.items())
         faults = sorted(groups, key=lambda found: found.examples[0].line)
@@ -182,7 +194,8 @@ class _Reader:
             version=log.version,
             state=state,
             context_errors=dict(self._context_errors),
-            loads=self._loads,
+            loads=[replace(load, tokens_a_second=speed) for load, speed in zip(self._loads, speeds, strict=True)],
+            hints=[hint for each in costs for hint in each.hints()],
             names={key: name for each in logs for key, name in each.names.items()},
             faults=faults,
             cpu_only=log.cpu_only,
@@ -217,6 +230,10 @@ class _Reader:
             f"No line of Ollama, llama-server or Model Runner was found, and no GPU error of another program. "
             f"If this is a zip or 7z archive, unpack it first. {_COLLECT}"
         )
+
+
+def _group_of(fault: Fault, log: ServerLog) -> tuple[Cause, Advice | str, ServerLog]:
+    return fault.cause, "" if fault.fitting_context else fault.particular or fault.advice, log
 
 
 def _state(log: ServerLog) -> State:

@@ -1,6 +1,7 @@
 """Reads gin's access lines, which are written when a response ends."""
 
 import re
+from itertools import islice
 
 from staygpu_exporter.model.value import Value
 
@@ -33,10 +34,28 @@ class Requests(Value):
 def read_requests(text: str) -> Requests:
     seconds, embeddings, last = [], 0, 0
     for found in _REQUEST.finditer(text):
-        hours, minutes, number, unit, is_embedding = found.groups()
-        took = float(number) * _SECONDS[unit]
-        seconds.append(took + int(minutes) * 60 + int(hours or 0) * 3600 if minutes else took)
-        embeddings, last = embeddings + bool(is_embedding), found.start()
+        seconds.append(_seconds_of(found))
+        embeddings, last = embeddings + bool(found[5]), found.start()
     start = text.rfind("\n", 0, last)
     last_line = text[start + 1 : last] if start >= 0 else None
     return Requests(seconds, embeddings, last_line, bool(_PULL.search(text)), bool(_FROM_ANOTHER_HOST.search(text)))
+
+
+def client_that_waited(text: str, seconds: float) -> str | None:
+    """The address of the first inference request that took about that long, or longer."""
+    for found in islice(_REQUEST.finditer(text), 20):
+        if _seconds_of(found) >= 0.9 * seconds:
+            address = re.search(r"([0-9a-fA-F.:]{2,45}) \| +POST", found[0])
+            return address[1] if address else None
+    return None
+
+
+def has_an_own_load(text: str) -> bool:
+    """Or an unload."""
+    return f'/api/generate{OWN_REQUEST}"' in text
+
+
+def _seconds_of(request: re.Match[str]) -> float:
+    hours, minutes, number, unit, _ = request.groups()
+    took = float(number) * _SECONDS[unit]
+    return took + int(minutes) * 60 + int(hours or 0) * 3600 if minutes else took

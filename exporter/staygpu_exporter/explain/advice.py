@@ -48,6 +48,14 @@ _PARTICULAR = {
         "the lines of that load."
     ),
     Advice.SLOW_LOAD: "Put the models on a faster disk, free some RAM, or raise `OLLAMA_LOAD_TIMEOUT`.",
+    Advice.MOVE_FOUND_NO_ROOM: (
+        "Loading it again did not help, so it needs more VRAM than the server's figures say. Shorten its context "
+        "(`num_ctx`), use a smaller quantization, or free more VRAM."
+    ),
+    Advice.MOVE_FOUND_NO_GPU: "Loading the model again did not, although the container can open its GPU.",
+    Advice.MOVE_COULD_NOT_UNLOAD: (
+        "The server did not unload it, most likely because requests kept it busy. Stop its clients until it is moved."
+    ),
     Advice.WAS_KILLED: (
         "Look for `Out of memory` in $system_log. If it is there, free some RAM, raise any memory limit of the server, "
         "or use a smaller model or context."

@@ -5,12 +5,32 @@ from collections import Counter
 from staygpu_exporter.assess.exposure import uses_cdi
 from staygpu_exporter.explain.advice import tailor
 from staygpu_exporter.explain.exposure import exposure_of
-from staygpu_exporter.model.fault import Advice, Cause, Fault
+from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.readings import Holders
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.observe.observations import Observations
 from staygpu_exporter.text import size_text
+
+_MOVE_LASTS = 600
+
+
+def _after_a_failed_move(fault: Fault, seen: Assessment, failed_at: float) -> Fault:
+    """For as long as the model has the runner that this move gave it, or left it."""
+    loaded_at = [model.loaded_at for model in seen.models if model.name in fault.models]
+    if (
+        fault.remedy is not Remedy.MOVE_BACK
+        or not seen.started_at < failed_at > max(loaded_at, default=0) - _MOVE_LASTS
+    ):
+        return fault
+    fault = replace(fault, move_has_failed=True)
+    if all(at < failed_at for at in loaded_at):
+        return replace(fault, particular=Advice.MOVE_COULD_NOT_UNLOAD)
+    if fault.cause is Cause.GPU_ACCESS_LOST:
+        return replace(fault, particular=Advice.MOVE_FOUND_NO_GPU, worth_a_restart=True)
+    return replace(
+        fault, detail="It did not fit although the card seemed to have room.", particular=Advice.MOVE_FOUND_NO_ROOM
+    )
 
 
 def explained(seen: Assessment, observed: Observations, holders: Holders) -> Assessment:
@@ -33,6 +53,7 @@ def explained(seen: Assessment, observed: Observations, holders: Holders) -> Ass
         has_room = fault.particular in (Advice.NONE, Advice.RELOAD_BY_HAND)
         if fault.cause is Cause.VRAM_EXHAUSTED and others and not has_room:
             fault = replace(fault, held_now=f"Now {', '.join(others)}.")
+        fault = _after_a_failed_move(fault, seen, observed.watchdog.failed_move_at)
         fault = replace(fault, evidence=fault.evidence or fault.proof or "")
         return tailor(fault, installation, name)
 

@@ -1,6 +1,6 @@
 """Picks the fault behind a load or an error, in the light of what the run has shown so far."""
 
-from staygpu_exporter.interpret.fit import misfit
+from staygpu_exporter.interpret.fit import misfit, need_of
 from staygpu_exporter.interpret.load import Loading
 from staygpu_exporter.interpret.log_faults import error_fault, failure_fault, fault_of, shortage_fault
 from staygpu_exporter.interpret.logged_run import LoggedRun
@@ -38,7 +38,7 @@ def explain_load(
             return run.gpuless or found
     # llama-server does not log its -ngl, so only its own fitting shows that the split was not chosen.
     if where is Placement.PARTIAL and (not engine.is_runner or loading.did_not_fit):
-        return misfit(loading, run.cards_size)
+        return misfit(engine, loading, run.cards_size)
     if where in (*ON_GPU, Placement.UNKNOWN) or (where is Placement.CPU and requested):
         return None
     if loading.shortage:
@@ -84,9 +84,11 @@ def _why_on_the_cpu(engine: Engine, run: LoggedRun, loading: Loading, evidence: 
     # Ollama's own engine plans no layers for a card that is gone, just as for one that is full.
     may_be_gone = loading.no_gpu or (run.refresh_failed and not loading.cuda_ready)
     if (none_fitted or loading.did_not_fit) and not may_be_gone:
-        if (spill := misfit(loading, run.cards_size)) and spill.cause is Cause.CONTEXT_TOO_LARGE:
+        if (spill := misfit(engine, loading, run.cards_size)) and spill.cause is Cause.CONTEXT_TOO_LARGE:
             return spill
-        return shortage_fault(loading, evidence, run.card_sizes)
+        need = need_of(loading)
+        weights_fit = need and need.weights < (loading.free or 0) < need.total
+        return shortage_fault(loading, evidence, run.card_sizes, f"It needs {need}." if weights_fit else "")
     unused = "It had found one earlier, but this load did not use it."
     return run.loss or replace(fault_of(Cause.NO_GPU, evidence, unused, Advice.GPU_WENT_UNUSED), worth_a_restart=True)
 

@@ -1,55 +1,112 @@
-"""How much VRAM a load needed, and what kept it from being wholly on the GPU."""
+"""How much VRAM a load needed, what kept it from being wholly on the GPU, and which context would fit."""
 
 from staygpu_exporter.engines import llama_server, ollama
 from staygpu_exporter.interpret.load import Loading, is_gpu
 from staygpu_exporter.interpret.log_faults import USUAL_CONTEXT, fault_of, is_held
+from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.fault import Advice, Cause, Fault
-from staygpu_exporter.model.value import Value
-from staygpu_exporter.text import size_text
+from staygpu_exporter.model.value import Value, replace
+from staygpu_exporter.text import GIB, listed, size_text
 
-_LEAST_CONTEXT, _CONTEXT_STEP = 2048, 1024
+_LEAST_TOKENS = 2048  # over all slots. Where fewer would fit, the model is too big whatever the context.
+_ROUNDING = 0.92  # Ollama logs sizes with one decimal
+_LARGEST_LOGITS = GIB
 
 
-class Need(Value):
-    fixed: int  # the weights and the server's reserve
-    growing: int  # the KV cache and the compute graph, which grow with the context
+class Need(Value, kw_only=True):
+    weights: int
     cache: int
+    graph: int
+    reserve: int  # that the server leaves free, and whatever else its own sum has
+    fixed_cache: int = 0  # the part that does not grow with the context
 
     @property
     def total(self) -> int:
-        return self.fixed + self.growing
+        return self.weights + self.cache + self.graph + self.reserve
+
+    def share_that_fits(self, free: int) -> float:
+        """Of its tokens. A graph shrinks with them, but not below its buffer for the logits, which no line gives."""
+        if not (growing_cache := self.cache - self.fixed_cache):
+            return 0
+        room, logits = free - self.weights - self.reserve - self.fixed_cache, min(self.weights, _LARGEST_LOGITS)
+        if room >= growing_cache + self.graph:
+            return _ROUNDING * room / (growing_cache + self.graph)
+        return _ROUNDING * max((room - self.graph) / growing_cache, (room - logits) / (growing_cache + self.graph), 0)
+
+    def __str__(self) -> str:
+        parts = {"weights": self.weights, "KV cache": self.cache, "compute graph": self.graph, "reserve": self.reserve}
+        return f"{size_text(self.total)}: {listed([f'{size_text(n)} of {name}' for name, n in parts.items() if n])}"
 
 
 def need_of(loading: Loading) -> Need | None:
-    estimate, buffers = loading.plan.estimate, loading.working_buffers
+    """The figures by which the server itself decided come first."""
+    estimate, buffers = loading.plan.estimate, loading.working_buffers | loading.summary_buffers
     weights = (estimate and estimate.weights) or sum((loading.summary_weights or loading.loader_weights).values())
     if not weights:
         return None
-    cache = (estimate and estimate.cache) or sum(size for (_, kind), size in buffers.items() if kind != "compute")
+    by_kind = loading.summary_buffers or loading.working_buffers
+    states = sum(size for (_, kind), size in buffers.items() if kind == "RS")
+    windows = sum(each.size for cells, each in loading.caches.items() if cells < max(loading.caches))
+    cache = (estimate and estimate.cache) or sum(size for (_, kind), size in by_kind.items() if kind != "compute")
+    cache = cache or sum(each.size for each in loading.caches.values())
     graphs = {device: size for (device, kind), size in buffers.items() if kind == "compute"}
+    cards = max(len(loading.cards), len(loading.plan.free) if estimate else 0, 1)
     on_cards = sum(size for device, size in graphs.items() if is_gpu(device))
-    graph = (estimate and estimate.graph) or on_cards or sum(graphs.values())
-    fixed = weights + (llama_server if loading.plan.requested_layers is None else ollama).ENGINE.reserve
-    beyond = max((loading.plan.required or 0) - fixed - cache - graph, 0)
-    fixed += loading.plan.overhead
+    graph = ((estimate and estimate.graph) or 0) * cards or on_cards or sum(graphs.values())
+    engine = (llama_server if loading.plan.requested_layers is None else ollama).ENGINE
+    need = Need(
+        weights=weights, cache=cache, graph=graph, reserve=engine.reserve, fixed_cache=min(states + windows, cache)
+    )
+    if loading.projected and loading.missing:  # mapped weights are no measure, since their buffer may span the file
+        weights = max(loading.projected.need - cache - graph, 0)
+        reserve = loading.projected.free + loading.missing - loading.projected.need
+        return replace(need, weights=weights, reserve=max(reserve, 0))
     # What the server's estimate has beyond those is a projector or a margin, unless the graph was not logged.
-    return Need(fixed + beyond, cache + graph, cache) if graph else Need(fixed, cache + beyond, cache)
+    beyond = max((loading.plan.required or 0) - need.total, 0)
+    need = replace(need, reserve=need.reserve + loading.plan.overhead)
+    return replace(need, reserve=need.reserve + beyond) if graph else replace(need, graph=beyond)
 
 
-def misfit(loading: Loading, cards_size: int) -> Fault | None:
+def largest_context(loading: Loading) -> int | None:
+    """For one slot, and rounded down."""
+    need, layers = need_of(loading), loading.layers
+    if need is None or loading.free is None or not loading.context:
+        return None
+    if loading.plan.requested_layers is not None and layers:  # Ollama also keeps the room for one more layer
+        need = replace(
+            need, weights=need.weights + need.weights // layers[1], cache=need.cache + need.cache // layers[1]
+        )
+    fitting = int(loading.context * need.share_that_fits(loading.free))
+    step = 1024 if fitting >= 8192 else 256 if fitting >= 1024 else 32
+    return fitting // step * step or None
+
+
+def misfit(engine: Engine, loading: Loading, cards_size: int) -> Fault | None:
     """None where the model is simply larger than the card, or the log has too few sizes to tell."""
-    need, free, context = need_of(loading), loading.free, loading.context
-    if need is None or free is None or need.total <= free or loading.layers_requested:
+    need, free, context, slots = need_of(loading), loading.free, loading.context, loading.slots
+    if need is None or free is None or loading.layers_requested:
         return None
     total = sum(card.total or 0 for card in loading.cards.values()) or cards_size
     evidence = loading.offloaded_entry or loading.plan.entry
-    if need.total <= total and is_held(free, total):
+    if free < need.total <= total and is_held(free, total):
         held = f"other programs or models held {size_text(total - free)} of the {size_text(total)}"
         detail = f"The model needs {size_text(need.total)}, and {held}."
         return fault_of(Cause.VRAM_EXHAUSTED, evidence, detail, Advice.CARD_IS_HELD)
-    if not (context and context > USUAL_CONTEXT and need.cache):
+    fitting = largest_context(loading)
+    if not (context and fitting and fitting < context and context * slots > USUAL_CONTEXT):
         return None
-    fitting = int(context * (free - need.fixed) / need.growing) // _CONTEXT_STEP * _CONTEXT_STEP
-    detail = f"A context of {context} tokens takes {size_text(need.cache)} of KV cache."
-    detail += f" About {fitting} would fit in the {size_text(free)} that was free."
-    return fault_of(Cause.CONTEXT_TOO_LARGE, evidence, detail) if fitting >= _LEAST_CONTEXT else None
+    if fitting * slots < _LEAST_TOKENS or need.total < free * _ROUNDING:
+        return None
+    asked = f"a context of {context} tokens" + (f" in each of {slots} slots" if slots > 1 else "")
+    detail = f"With {asked}, it needs {need}. Only {size_text(free)} was free."
+    fault = fault_of(Cause.CONTEXT_TOO_LARGE, evidence, detail, _cure(engine, context, fitting, slots))
+    return replace(fault, fitting_context=fitting * slots if engine.is_runner else fitting)
+
+
+def _cure(engine: Engine, context: int, fitting: int, slots: int) -> str:
+    if engine.is_runner:
+        return f"Set `-c {fitting * slots}`, which fits$recreate."
+    cure = f"Set `num_ctx` to {fitting}, which fits: in the client, in the Modelfile, or as OLLAMA_CONTEXT_LENGTH."
+    if fewer := fitting * slots // context:
+        return f"The slots multiply the need. Set OLLAMA_NUM_PARALLEL={fewer}, and this context fits. Or s{cure[1:]}"
+    return cure if engine.reloads_by_itself else f"{cure} For llama-server, that is `-c`."

@@ -9,7 +9,7 @@ from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 
 MOST_DEVICES = 64  # a log can name any number of them
-_OF_ONE_MODEL = (facts.Offloaded, facts.Weights, facts.WorkingBuffer, facts.ContextSet)
+_OF_ONE_MODEL = (facts.Offloaded, facts.Weights, facts.WorkingBuffer, facts.CacheSized, facts.ContextSet)
 
 
 class Load(Value, kw_only=True):
@@ -21,6 +21,9 @@ class Load(Value, kw_only=True):
     context: int | None
     cpu_requested: bool
     cause: Cause | None
+    cards: tuple[str, ...] = ()  # the names of those that it went to
+    largest_context: int | None = None  # that would have been wholly on the GPU
+    tokens_a_second: float | None = None  # only `diagnose` adds it
     free: int | None = None  # VRAM, before it began
     at: float | None = None  # when it began, where the log has times
     need: int | None = None  # the VRAM that it would take to be wholly on the GPU
@@ -46,6 +49,7 @@ class Plan(Struct, kw_only=True):
     gpu_layers: int | None = None
     layers: int | None = None
     context: int | None = None
+    slots: int = 1
     overhead: int = 0
     estimate: facts.Planned | None = None  # the line that has the sizes
     free: tuple[int, ...] = ()
@@ -61,6 +65,7 @@ class Plan(Struct, kw_only=True):
         if planned.requested_layers is not None:
             self.requested_layers = planned.requested_layers
         self.layers, self.context = planned.layers or self.layers, planned.context or self.context
+        self.slots = planned.slots or self.slots
         self.overhead, self.options = planned.overhead or self.overhead, planned.options or self.options
         self.estimate = planned if planned.required else self.estimate
         self.free = planned.free if planned.required else (*self.free, *planned.free)[-MOST_DEVICES:]
@@ -83,6 +88,10 @@ class Loading(Struct, kw_only=True):
     loader_weights: dict[str, int] = {}
     summary_weights: dict[str, int] = {}
     working_buffers: dict[tuple[str, str], int] = {}
+    summary_buffers: dict[tuple[str, str], int] = {}
+    caches: dict[int, facts.CacheSized] = {}  # by their cells
+    projected: facts.Projected | None = None
+    missing: int | None = None  # of the VRAM, by llama.cpp's own sum
     offloaded_entry: LogEntry | None = None
     overflowing: int = 0
     logged_context: int | None = None
@@ -134,14 +143,19 @@ class Loading(Struct, kw_only=True):
             case facts.Offloaded():
                 # Trial passes come first, and each pass prints this line ahead of its buffers.
                 self.offloaded, self.offloaded_entry, self.loader_weights = fact, entry, {}
+                self.working_buffers, self.caches = {}, {}
             case facts.Weights() if len(self.loader_weights) + len(self.summary_weights) < MOST_DEVICES:
                 (self.loader_weights if fact.from_loader else self.summary_weights)[fact.device] = fact.size
-            case facts.WorkingBuffer() if len(self.working_buffers) < MOST_DEVICES:
-                self.working_buffers[fact.device, fact.kind] = fact.size
+            case facts.WorkingBuffer() if len(self.working_buffers) + len(self.summary_buffers) < MOST_DEVICES:
+                (self.working_buffers if fact.from_loader else self.summary_buffers)[fact.device, fact.kind] = fact.size
+            case facts.CacheSized() if len(self.caches) < MOST_DEVICES:
+                self.caches[fact.cells] = fact
+            case facts.Projected():
+                self.projected = self.projected or fact  # the first is for the settings as they were given
             case facts.Complaint():
                 self.complaint = self.complaint or entry
             case facts.DidNotFit():
-                self.did_not_fit = True
+                self.did_not_fit, self.missing = True, self.missing or fact.missing
             case facts.AllocationFailed() | facts.HostMemoryShort():
                 self.shortage = self.shortage or entry
 
@@ -167,7 +181,15 @@ class Loading(Struct, kw_only=True):
 
     @property
     def context(self) -> int | None:
-        return (self.arguments and self.arguments.context) or self.plan.context or self.logged_context
+        given = (self.arguments and self.arguments.context) or self.plan.context
+        return given or self.logged_context or max(self.caches, default=None)
+
+    @property
+    def slots(self) -> int:
+        """Those that have a cache of their own."""
+        if self.caches:
+            return max(self.caches[max(self.caches)].slots, 1)
+        return max(self.plan.slots, self.arguments.slots if self.arguments else 1)
 
     @property
     def lacks_a_gpu_backend(self) -> bool:
@@ -196,7 +218,7 @@ class Loading(Struct, kw_only=True):
     def free(self) -> int | None:
         """VRAM on all its cards before the load."""
         known = [card.free for card in self.cards.values() if card.free is not None] or self.plan.free
-        return sum(known) if known else None
+        return self.projected.free if self.projected else sum(known) if known else None
 
     @property
     def weights(self) -> dict[str, int]:

@@ -90,7 +90,7 @@ def _error_within(text: str) -> facts.GpuError | None:
     return next((fact for fact in found if isinstance(fact, facts.GpuError)), None)
 
 
-def shortage_fault(loading: Loading, entry: LogEntry, card_sizes: Mapping[str, int]) -> Fault:
+def shortage_fault(loading: Loading, entry: LogEntry, card_sizes: Mapping[str, int], sum_of_needs: str = "") -> Fault:
     """Tells apart the host's RAM, a card that someone else holds, a graph and a model that are too big."""
     fact = entry.fact
     if isinstance(fact, facts.HostMemoryShort):
@@ -100,7 +100,9 @@ def shortage_fault(loading: Loading, entry: LogEntry, card_sizes: Mapping[str, i
     name, free, total = _card(loading, device, card_sizes)
     placed = loading.weights.get(device, 0)
     if placed:
-        placed += sum(size for (where, _), size in loading.working_buffers.items() if where == device)
+        placed += sum(
+            size for (where, _), size in (loading.summary_buffers | loading.working_buffers).items() if where == device
+        )
     needed = failed.size + placed if failed.size else None
 
     if failed.size:
@@ -127,6 +129,8 @@ def shortage_fault(loading: Loading, entry: LogEntry, card_sizes: Mapping[str, i
         return fault_of(Cause.CONTEXT_TOO_LARGE, entry, f"{context} did not fit with its KV cache. {numbers}.")
     elif placed and failed.size:
         why, cure = "The weights fitted, but the context or the compute graph did not.", Advice.GRAPH_TOO_BIG
+    elif sum_of_needs:
+        why, cure = sum_of_needs, ""
     else:
         why, cure = f"The model is too big for {'the card' if total else 'that'}." if free is not None else "", ""
     return fault_of(Cause.VRAM_EXHAUSTED, entry, f"{numbers}. {why}", cure)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from staygpu_exporter.interpret import causes
 from staygpu_exporter.interpret.clues import with_clues
-from staygpu_exporter.interpret.fit import misfit, need_of
+from staygpu_exporter.interpret.fit import largest_context, misfit, need_of
 from staygpu_exporter.interpret.load import Load, Loading
 from staygpu_exporter.interpret.log_faults import failure_fault, fault_of, shortage_fault
 from staygpu_exporter.interpret.logged_run import LoggedRun
@@ -83,7 +83,7 @@ class ServerLog:
         self.left_a_load_open = bool(loading and (loading.log_ends_during_load or not loading.weights))
         if loading and loading.log_ends_during_load:
             self.loading = None
-        elif loading and loading.is_only_planned and (spill := misfit(loading, self.run.cards_size)):
+        elif loading and loading.is_only_planned and (spill := misfit(self.engine, loading, self.run.cards_size)):
             self._tell(spill, loading.model)
         if (stray := self._stray_complaint) and not (self.run.loads or self._error_is_told):
             self._tell(failure_fault(stray._replace(fact=facts.LoadFailed(stray.text)), stray))
@@ -215,7 +215,7 @@ class ServerLog:
             self.run.discovery_vendor = self.run.discovery_vendor or fact.vendor
         elif isinstance(fact, facts.AllocationFailed) and not self.loading and self.run.latest_load:
             return self._runner_died(entry)
-        elif isinstance(fact, facts.WorkingBuffer) and not self.loading:
+        elif isinstance(fact, facts.WorkingBuffer | facts.CacheSized) and not self.loading:
             return None  # a runner can reserve its buffers again after the load
         elif not (self.loading and self.loading.arguments) and isinstance(fact, _OF_ANY_MODEL):
             if isinstance(fact, facts.Complaint) and not self._error_is_told:
@@ -284,6 +284,8 @@ class ServerLog:
             reason_is_missing=bool(found.doubt) if found else placement is Placement.PARTIAL and not split_is_explained,
             only_wished=bool(loading.wishes_gpu) and placement in ON_GPU,
             cause=found.cause if found else None,
+            cards=_cards_of(loading, run) if placement in ON_GPU else (),
+            largest_context=largest_context(loading),
             free=loading.free,
             need=need.total if need else None,
             options=loading.options,
@@ -343,6 +345,11 @@ class ServerLog:
             self.run.loss = self.run.loss or found
         elif found is not self.run.gpuless:
             _remember(self.run.faults, model, found)
+
+
+def _cards_of(loading: Loading, run: LoggedRun) -> tuple[str, ...]:
+    used = (card.name for device, card in loading.cards.items() if device in loading.weights or not loading.weights)
+    return tuple(used) or (tuple(run.card_sizes) if len(run.card_sizes) == 1 else ())
 
 
 def _remember(latest: dict[str | None, _T], model: str | None, value: _T) -> None:

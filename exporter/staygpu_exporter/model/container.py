@@ -56,6 +56,7 @@ class Container(Value, kw_only=True):
     api_urls: tuple[str, ...] = ()
     api_port: int | None = None  # on its own loopback
     keep_alive: float = math.inf  # its server's default
+    most_models: int = 0
     names_its_server: bool = True  # its command does. Otherwise a script may start one, or a person by exec.
     mode: str | None = None  # from its label
     unrestartable: str | None = None  # the reason

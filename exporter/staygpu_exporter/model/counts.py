@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from staygpu_exporter.model.facts import Timing
 from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.hint import ReloadReason
 from staygpu_exporter.model.value import Count, Seconds, Value, field, replace
 from staygpu_exporter.model.vocabulary import Placement
 
@@ -47,6 +48,9 @@ class Counts(Struct, kw_only=True):
     requests: Histogram = Histogram.empty(_REQUEST_BOUNDS)
     requests_on_cpu: int = 0
     exits: int = 0
+    reloads: Counter[ReloadReason] = field(default_factory=Counter)
+    load_seconds: float = 0.0
+    prompts_cut: int = 0
     prompt: Tokens | None = None  # None until the log has had a timing line
     generated: Tokens | None = None
 
@@ -56,6 +60,5 @@ class Counts(Struct, kw_only=True):
         self.prompt, self.generated = (after, self.generated) if timing.of_the_prompt else (self.prompt, after)
 
     def copy(self) -> "Counts":
-        return replace(
-            self, context_errors=self.context_errors.copy(), loads=self.loads.copy(), faults=self.faults.copy()
-        )
+        counters = ("context_errors", "loads", "faults", "reloads")
+        return replace(self, **{name: getattr(self, name).copy() for name in counters})

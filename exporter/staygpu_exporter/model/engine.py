@@ -59,6 +59,7 @@ class Api(Value, kw_only=True):
     unload_request: Callable[[str], Request] | None = None  # for a model's name
     unload_waits: bool = False  # the server lets running requests finish first
     keep_alive: Callable[[Environment], float] = lambda _: math.inf  # the default, in seconds
+    most_models: Callable[[Environment], int] = lambda _: 0  # that may be loaded at once; 0 where the server chooses
     forwards: bool = False  # it passes some requests on to other hosts
     health_path: str = "/health"  # answers at once, and wakes nothing
 
@@ -76,6 +77,7 @@ class Engine(Value, kw_only=True, eq=False):
     searches_at_start: bool = False  # it looks for GPUs once, and logs what it found before it answers anybody
     picks_layers: bool = False  # so a number of layers in a runner's command need not be the owner's
     reserve: int = 0  # the VRAM that it leaves free on a card
+    reloads_by_itself: bool = False  # after a keep-alive, an eviction, or a request with other options
     logs_requests: bool = False  # with an access line for each, staygpu's polls among them
     api: Api | None = None  # without one staygpu cannot tell what a restart would interrupt, and makes none unasked
     runner: Callable[[str], RunnerArguments | None] = lambda _: None  # reads the command of a process that runs a model

@@ -21,6 +21,7 @@ class RunnerOptions(Value):
 class RunnerArguments(Value):
     model: str | None = None
     context: int | None = None  # for one request
+    slots: int = 1  # the requests that it can work on at once, each with a context of its own
     cpu_requested: bool = False
     gpu_layers: int | None = None
     port: int | None = None
@@ -49,6 +50,8 @@ class VersionShown(Fact):
 class Configured(Fact):
     cpu_only: bool
     fingerprint: int | None = None  # of all its settings
+    keep_alive: float | None = None
+    most_models: int = 0  # 0 where the server chooses
 
 
 class GpuDiscovered(Fact):
@@ -139,6 +142,13 @@ class Timing(Fact):
     seconds: float
 
 
+class PromptCut(Fact):
+    """To fit the context."""
+
+    context: int
+    tokens: int
+
+
 class PullBegan(Fact):
     pass
 
@@ -176,6 +186,7 @@ class Planned(LoadFact, kw_only=True):
     required: int | None = None
     free: tuple[int, ...] = ()  # for each card
     context: int | None = None  # of one request
+    slots: int | None = None
     cache: int | None = None  # the KV cache's share of `required`
     graph: int | None = None
     overhead: int | None = None  # that the owner has asked to leave free
@@ -268,6 +279,22 @@ class WorkingBuffer(LoadFact):
     device: str
     kind: str
     size: int
+    from_loader: bool = True  # otherwise it is the figure by which Ollama's scheduler decides
+
+
+class CacheSized(LoadFact):
+    """A model with sliding-window attention has a second cache with fewer cells, which does not grow."""
+
+    size: int
+    cells: int  # for each slot
+    slots: int
+
+
+class Projected(LoadFact):
+    """llama.cpp's own sum, for all its cards."""
+
+    need: int
+    free: int
 
 
 class AllocationFailed(LoadFact):
@@ -285,6 +312,8 @@ class CacheDidNotFit(LoadFact):
 
 class DidNotFit(LoadFact):
     """The runner is moving layers off the card to make room."""
+
+    missing: int | None = None  # with the margin that it leaves free
 
 
 class LogEntry(NamedTuple):

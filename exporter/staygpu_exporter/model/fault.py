@@ -25,6 +25,7 @@ class Cause(StrEnum):
     RUNNER_LEAKED = "runner_leaked"
     START_FAILED = "start_failed"
     SERVER_EXITED = "server_exited"
+    MODEL_THRASHING = "model_thrashing"
 
 
 MEANING = {
@@ -45,6 +46,7 @@ MEANING = {
     Cause.RUNNER_LEAKED: "A runner has outlived its server.",
     Cause.START_FAILED: "The container could not start, because its GPU was not ready.",
     Cause.SERVER_EXITED: "The server ended, and nobody had asked it to.",
+    Cause.MODEL_THRASHING: "Clients send different options, and each change loads the model again.",
 }
 # With one of these the server cannot use the card for any model.
 CARD_UNUSABLE = (
@@ -86,6 +88,9 @@ class Advice(Enum):
     LOAD_REFUSED = auto()
     SLOW_LOAD = auto()
     RELOAD_BY_HAND = auto()
+    MOVE_FOUND_NO_ROOM = auto()
+    MOVE_FOUND_NO_GPU = auto()
+    MOVE_COULD_NOT_UNLOAD = auto()
     WAS_KILLED = auto()
     MEMORY_LIMIT = auto()
     DRIVER_UPGRADED = auto()
@@ -109,6 +114,8 @@ class Fault(Value, kw_only=True):
     proof: str | None = None  # a reading that no client can forge. staygpu applies a remedy only with one.
     never_restart: bool = False  # the proof is enough for a move only
     awaits_a_trial: bool = False  # a trial of the same server could show that a restart cures it
+    fitting_context: int | None = None  # as the server's own setting takes it
+    move_has_failed: bool = False
     room: int = 0  # for a move back: the VRAM that the model can have now,
     room_since: float | None = None  # and since when that has been enough
     worth_a_restart: bool = False  # nothing is known to cure it, but one restart by hand is a fair try
@@ -131,7 +138,7 @@ class Fault(Value, kw_only=True):
         """`hazard` says why a restart is unsafe, if it is. Nothing that stops the container is then advised."""
         if hazard and self.cause is Cause.GPU_ACCESS_LOST:
             return hazard  # the permanent fix creates the container again
-        if self.remedy is Remedy.MOVE_BACK:
+        if self.remedy is Remedy.MOVE_BACK and not self.move_has_failed:
             cure = "Unloading the model and loading it again cures it."
         elif self.remedy is Remedy.RESTART or self.worth_a_restart:
             cure = hazard or f"{self.restart_step}, which {'cures' if self.remedy else 'may cure'} it."

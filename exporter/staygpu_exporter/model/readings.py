@@ -11,6 +11,8 @@ from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.work import Connections, Responses, Vitals
 
 HOST = "(host)"  # holds the VRAM of processes outside containers
+THROTTLE_BITS = {"heat": 0x20 | 0x40, "power_supply": 0x80}
+_UNDER_LOAD = 0.2
 Holders = Mapping[tuple[str, str], int]  # bytes of VRAM, by holder and GPU
 
 
@@ -57,6 +59,18 @@ class Gpu(Value, kw_only=True):
     temperature: int | None = None
     power: float | None = None
     minor: int | None = None  # the number of its node in /dev
+    slowdowns: int | None = None  # NVML's mask of the reasons for its present clocks
+
+    @property
+    def is_under_load(self) -> bool:
+        return (self.utilization or 0) >= _UNDER_LOAD
+
+    @property
+    def throttled_by(self) -> list[str] | None:
+        """An idle card may report any reason, and one under load is normally at its power cap."""
+        if self.slowdowns is None:
+            return None
+        return [reason for reason, bits in THROTTLE_BITS.items() if self.slowdowns & bits and self.is_under_load]
 
     def is_named(self, name: str) -> bool:
         """As in a container's request: by its index, or by the start of its UUID."""
@@ -91,6 +105,7 @@ class Listing(Reading, kw_only=True):
     at: float = 0.0  # when it was asked
     watched: tuple[Container, ...] = ()
     names: Mapping[str, str] = {}  # of every container, by id
+    clients: Mapping[str, str] = {}  # the same names, by address
     own: Container | None = None  # the sidecar's
     own_comes_back: bool = False  # the runtime would start the sidecar again if it exited
     left_out: tuple[str, ...] = ()  # the running containers that have an NVIDIA GPU and are not watched

@@ -9,6 +9,7 @@ from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.facts import RunnerOptions
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.grant import Exposure
+from staygpu_exporter.model.hint import Hint
 from staygpu_exporter.model.readings import HostReading, Listing, Probe
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import Placement, State
@@ -104,6 +105,7 @@ class Assessment(Value, kw_only=True):
     started_at: float = 0.0
     listed_at: float = 0.0  # when the runtime was last asked about the container
     faults: tuple[Fault, ...] = ()  # the active faults, one for each cause
+    hints: tuple[Hint, ...] = ()
     models: tuple[Model, ...] = ()
     models_at: float = 0.0  # when the API last listed them
     slow_requests: tuple[tuple[float, int], ...] = ()  # on the CPU since the last assessment: when, and how many

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from staygpu_exporter.engines import cuda
 from staygpu_exporter.interpret.load import Load
+from staygpu_exporter.interpret.reloads import Reloads
 from staygpu_exporter.interpret.server_log import ServerLog
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.container import Container
@@ -30,6 +31,7 @@ class LogHistory:
         installation = Installation(install="container", vendor="nvidia" if container.wants_gpu else None)
         self.server, engine = ServerLog(container.engine, installation), container.engine
         self.first_discovery = FirstDiscovery(container.started_at)
+        self.reloads = Reloads(container.keep_alive, container.most_models)
         # Another program's log is followed from now on only, so its earlier use of the GPU is taken as given.
         self.backlog_read = not engine.logs_loads
         self.server.run.had_cuda = container.wants_gpu and not engine.logs_loads
@@ -56,6 +58,7 @@ class LogHistory:
         """Gives the loads that this line ends."""
         fact, loads, self.read_at = entry.fact, [], now
         self.first_discovery.read(entry)
+        self.reloads.add_fact(fact, at)
         for event in self.server.read(entry):
             if isinstance(event, Load):
                 ends_here = isinstance(fact, facts.LoadFinished | facts.LoadFailed)
@@ -75,6 +78,8 @@ class LogHistory:
                 self.changed_at, self.unloaded_at = now, at
             case facts.ContextError():
                 counts.context_errors[cuda.label_of(fact.code)] += 1 + fact.repeats
+            case facts.PromptCut():
+                counts.prompts_cut += 1
             case facts.CudaInitFailed():
                 counts.init_failures += 1
         if isinstance(fact, facts.LoadFact | facts.LoadBegan):
@@ -85,6 +90,7 @@ class LogHistory:
 
     def _add_load(self, timed: TimedLoad, counts: Counts, now: float) -> None:
         counts.loads[timed.load.placement] += 1
+        counts.load_seconds += max(timed.ended_at - timed.began_at, 0) if timed.load.model and timed.began_at else 0
         ended_at = self.load_ended_at | {timed.load.model: timed.ended_at}
         self.load_ended_at, self.changed_at = {key: ended_at.get(key, 0) for key in self.server.run.loads}, now
         began_at = self.load_began_at | {timed.load.model: timed.began_at}

@@ -1,9 +1,14 @@
 """What the sources have shown of one run of one container. Each part is written by one kind of reading alone."""
 
+from collections import Counter
+from collections.abc import Mapping
+
+from staygpu_exporter.interpret.reloads import Sighting, Stay
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Fault
+from staygpu_exporter.model.hint import ReloadReason
 from staygpu_exporter.model.readings import ActivityReading, ApiReading, HostReading, Runner, WatchdogReading
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import Placement
@@ -12,6 +17,7 @@ from staygpu_exporter.observe.log import LogHistory, TimedLoad
 from staygpu_exporter.observe.room import Room
 from staygpu_exporter.observe.runners import Runners
 from staygpu_exporter.observe.served import Listed, ServedModels
+from staygpu_exporter.observe.throttling import Throttling
 from staygpu_exporter.observe.traffic import Answers, Traffic
 from staygpu_exporter.observe.work import Work
 from staygpu_exporter.text import stamp_seconds
@@ -20,6 +26,7 @@ SILENT_LOAD = 3  # seconds without a line, after which the API can show that a l
 GRACE = 30  # a reading is recent for two of its intervals and this much more, so that one slow answer changes nothing
 _LISTED_WITHIN = 10
 _LOGGED_WITHIN = 20
+_LEFT_WITHIN, _LEFT_WITHIN_BY_API = 10, 70  # after an unload, Ollama waits some seconds for the VRAM
 _LONGEST_GAP = 2  # between two samples of one quiet stretch
 
 Ended = TimedLoad | Answers
@@ -40,6 +47,7 @@ class Observations:
         self.log, self.traffic = LogHistory(container), Traffic(has_access_lines=container.engine.logs_requests)
         self.access, self.served = AccessHistory(now, self.started_at, was_denied=denied), ServedModels()
         self.runners, self.room, self.work = Runners(), Room(), Work()
+        self.throttling = Throttling()
         self.watchdog = WatchdogReading(container.run)
         self.sampled: ActivityReading | None = None
         self.quiet_since: float | None = None  # by an unbroken row of samples
@@ -59,8 +67,7 @@ class Observations:
         load = self.log.server.loading or self.log.server.run.latest_load
         if load is None:
             return ""
-        names = self.log.server.names | self.served.names
-        return names.get(load.model or "") or load.title or load.model or ""
+        return self.model_names.get(load.model or "") or load.title or load.model or ""
 
     def add_entries(self, entries: tuple[LogEntry, ...], counts: Counts, now: float, skew: float) -> list[Ended]:
         def time_of(line: str) -> float:
@@ -68,14 +75,34 @@ class Observations:
 
         ended: list[Ended] = []
         for entry in entries:
-            ended += self.log.add(entry, counts, at := time_of(entry.prefix), now)
+            for load in self.log.add(entry, counts, at := time_of(entry.prefix), now):
+                ended.append(load)
+                counts.reloads += Counter(filter(None, [self._why_reloaded(load)]))
             if answers := self.traffic.add(entry.fact, counts, at, time_of):
                 ended.append(answers)
+                self.log.reloads.requests += answers.generations + answers.others
         return ended
+
+    def _why_reloaded(self, timed: TimedLoad) -> ReloadReason | None:
+        if not self.container.engine.reloads_by_itself:
+            return None
+        reloads, key, served, sighting = self.log.reloads, timed.load.model, self.served, None
+        reloads.cards_size = self.room.capacity or self.log.server.run.cards_size
+        reloads.own_action_at = max(reloads.own_action_at, self.watchdog.killed_at)
+        if (before := reloads.stays.get(key)) and 0 < served.up_since < before.ended_at:
+            source, within = (served, _LEFT_WITHIN_BY_API) if self.runners.all is None else (self.runners, _LEFT_WITHIN)
+            left_after = source.gone_after.get(key, 0)
+            sighting = Sighting(*served.expiry_before(key, timed.began_at), left_after, within + self.settings.interval)
+        return reloads.add_load(Stay(*timed), sighting)
+
+    @property
+    def model_names(self) -> Mapping[str, str]:
+        return self.log.server.names | self.served.names
 
     def add_host(self, host: HostReading) -> None:
         self.runners.add(host.runners.get(self.container.id), host.at)
         self.room.add(self.container, host.gpus, self.log.server.run.cards_size, host.at)
+        self.throttling.add([gpu for gpu in host.gpus if host.holders.get((self.container.id, gpu.uuid))], host.at)
         vitals = host.vitals.get(self.container.id) if self.container.running else None
         is_unbroken = host.at - self.work.at < 2 * self.settings.interval + GRACE
         self.work.add(vitals, self.room.cards, host.at, is_unbroken=is_unbroken)

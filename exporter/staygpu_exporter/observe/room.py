@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.readings import Gpu
-from staygpu_exporter.text import GIB
+from staygpu_exporter.text import GIB, MIB
 
 _MARGIN = 1.05
 _EACH_FURTHER_CARD = GIB  # a server leaves some of every card free, and cannot split a layer
+_CUDA_CONTEXT = 300 * MIB  # about what any program takes before it allocates anything
 _MOST_LOWS = 256
 
 
 class Room:
     def __init__(self) -> None:
         self.cards: Sequence[Gpu] = ()  # empty where they cannot be told, or are another vendor's
+        self.full_since = 0.0
         self._lows: list[tuple[float, int]] = []  # the minimum of free VRAM since each moment, as a monotonic queue
 
     def add(self, container: Container, gpus: Sequence[Gpu], size_found: int, at: float) -> None:
@@ -23,6 +25,8 @@ class Room:
         some_are_hidden = size_found and sum(gpu.memory_total or 0 for gpu in cards) > size_found * _MARGIN + GIB
         is_untold = container.platform.name == "kubernetes" and len(gpus) > 1  # by the pod's description
         self.cards = () if not container.wants_gpu or is_untold or some_are_hidden else cards
+        is_full = self.free is not None and all((card.memory_free or 0) < _CUDA_CONTEXT for card in self.cards)
+        self.full_since = (self.full_since or at) if is_full else 0
         if (free := self.free) is None:
             self._lows = []
             return

@@ -1,5 +1,6 @@
 """The models that a run's API lists."""
 
+from collections import deque
 from collections.abc import Callable
 
 from staygpu_exporter.model.engine import Served
@@ -10,6 +11,7 @@ from staygpu_exporter.observe.log import LogHistory
 _FAILURES_THAT_COUNT = 3  # one slow or failed poll means nothing
 _ANSWER_LASTS = 120
 _POLL_TAKES = 5
+_LEAST_KEEP_ALIVE, _MOST_EXPIRIES = 0.5, 512
 _MOST_GONE = 64
 
 
@@ -26,6 +28,7 @@ class ServedModels:
     def __init__(self) -> None:
         self.models: dict[str, Listed] = {}  # by name, from the last answer however old
         self.names: dict[str, str] = {}  # by key, of those that have left too
+        self._expiries: deque[tuple[str | None, float, float]] = deque(maxlen=_MOST_EXPIRIES)  # with the poll of each
         self.gone_after: dict[str | None, float] = {}  # by key: the last poll that listed a model before it left
         self.at = self.up_since = self.changed_at = self.used_at = 0.0
         self.unloaded_at = 0.0  # a model has left, and none has come since
@@ -49,6 +52,9 @@ class ServedModels:
         self.models = {each.name: self._listed(each, at, load_began(each.key), skew) for each in read.models or ()}
         gone = {old.served.key: self.at for name, old in before.items() if name not in self.models}
         self.gone_after = dict([*self.gone_after.items(), *gone.items()][-_MOST_GONE:])
+        for each in self.models.values():
+            if each.moved[1] == at and each.expires_at and each.expires_at > at + _LEAST_KEEP_ALIVE:
+                self._expiries.append((each.served.key, at, each.expires_at))
         names = self.names | {each.key: each.name for each in read.models or () if each.key}
         self.names = dict(list(names.items())[-_MOST_GONE:])
         if self._may_have_left_unlisted(log):
@@ -61,6 +67,13 @@ class ServedModels:
         self.unlogged_at = at if self.unlogged_at <= log.read_at else self.unlogged_at
         self.at, self.up_since, self.failures, self.problem = at, self.up_since or at, 0, None
         self.unanswered_since = 0
+
+    def expiry_before(self, key: str | None, moment: float) -> tuple[float, float]:
+        """The last that lay ahead, and the keep-alive that gave it. With `keep_alive: 0` there is none."""
+        known = [
+            (expires_at, expires_at - at) for each, at, expires_at in self._expiries if each == key and at < moment
+        ]
+        return (known[-1][0], max(lead for _, lead in known[-3:])) if known else (0, 0)
 
     def _listed(self, served: Served, at: float, load_began: float, skew: float) -> Listed:
         old, expires_at = self.models.get(served.name), served.expires_at and served.expires_at - skew

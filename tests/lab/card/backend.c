@@ -7,8 +7,8 @@
 #include "card.h"
 #include <dlfcn.h>
 
-enum { NAME, DESCRIPTION, MEMORY, TYPE, PROPS, INIT, BUFFER_TYPE, HOST_BUFFER_TYPE, FROM_HOST, DEVICE_REG = ABI == 2 ? 16 : 15 };
-enum { ALLOC = 1, TYPE_DEVICE = ABI == 2 ? 7 : 6, BUFFER_OWNER = ABI == 3 ? 11 : 9, BACKEND_DEVICE = ABI == 1 ? 14 : ABI == 2 ? 18 : 17 };
+enum { NAME, DESCRIPTION, MEMORY, TYPE, PROPS, INIT, BUFFER_TYPE, HOST_BUFFER_TYPE, FROM_HOST, SUPPORTS_OP, SUPPORTS_TYPE, DEVICE_REG = ABI == 2 ? 16 : 15 };
+enum { ALLOC = 1, IS_HOST = 5, TYPE_DEVICE = ABI == 2 ? 7 : 6, BUFFER_OWNER = ABI == 3 ? 11 : 9, BACKEND_DEVICE = ABI == 1 ? 14 : ABI == 2 ? 18 : 17 };
 enum { REG_COUNT = 2, REG_DEVICE, REG_PROC };
 #define CALL(type, table, slot, ...) ((type (*)())(table)[slot])(__VA_ARGS__)
 
@@ -24,6 +24,10 @@ static void *buffer_type(void *self) { return type; }
 static size_t device_count(void *self) { return reachable; }
 static void *device_at(void *self, size_t index) { return device; }
 static void *no_proc(void *self, const char *symbol) { return NULL; }
+
+/* llama.cpp fits a model only to memory that is not the host's. The CPU computes on this card's all the same. */
+static char no(void *self) { return 0; }
+static char supports_type(void *self, void **other) { return other == type || CALL(char, cpu, SUPPORTS_TYPE, cpu, other); }
 
 static void memory(void *self, size_t *free, size_t *total) {
     bytes_t left = card_free(strrchr(ledger, '/') + 1);
@@ -88,6 +92,7 @@ void *ggml_backend_init(void) {
     device[DEVICE_REG] = reg;
     memcpy(type, cpu_type, (TYPE_DEVICE + 2) * sizeof *type);
     type[NAME] = name, type[ALLOC] = alloc, type[TYPE_DEVICE] = device;
+    if (ABI == 3) type[IS_HOST] = no, device[SUPPORTS_TYPE] = supports_type;
     reg[0] = (void *)(ABI == 1 ? 1L : 2L), reg[1] = name, reg[REG_COUNT] = device_count, reg[REG_DEVICE] = device_at, reg[REG_PROC] = no_proc;
 
     if ((reachable = card_reachable()))

@@ -25,7 +25,11 @@ int nvmlDeviceGetMinorNumber(void *device, unsigned *minor) { *minor = 0; return
 int nvmlDeviceGetIndex(void *device, unsigned *index) { *index = 0; return SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { NEEDS_CARD; *device = (void *)1; return index ? INVALID_ARGUMENT : SUCCESS; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, void **device) { return nvmlDeviceGetHandleByIndex_v2(!!strcmp(uuid, CARD_UUID), device); }
-int nvmlDeviceGetUtilizationRates(void *device, unsigned rates[2]) { NEEDS_CARD; rates[0] = rates[1] = 3; return SUCCESS; }
+
+/* The file "slowed" puts the card under load, and its length is the mask of the reasons for its clocks. */
+static bytes_t slowdowns(void) { struct stat st; return stat(LEDGER "/slowed", &st) ? 0 : st.st_size; }
+int nvmlDeviceGetCurrentClocksThrottleReasons(void *device, bytes_t *mask) { NEEDS_CARD; *mask = slowdowns(); return SUCCESS; }
+int nvmlDeviceGetUtilizationRates(void *device, unsigned rates[2]) { NEEDS_CARD; rates[0] = rates[1] = slowdowns() ? 99 : 3; return SUCCESS; }
 int nvmlDeviceGetTemperature(void *device, int sensor, unsigned *celsius) { NEEDS_CARD; *celsius = 41; return SUCCESS; }
 int nvmlDeviceGetPowerUsage(void *device, unsigned *milliwatts) { NEEDS_CARD; *milliwatts = 23000; return SUCCESS; }
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from staygpu_exporter.assess.view import Surroundings
 from staygpu_exporter.checkpoint import Counted
 from staygpu_exporter.engines.catalog import engine_named, scanner
 from staygpu_exporter.model.container import Container, RunId
@@ -53,7 +54,7 @@ def serve(watch, *models, at=NOW):
 def state_at(watch, later, *models):
     apply_at(NOW + later, watch, ProbeReading(BOX.run, Probe(Access.OPEN, at=NOW + later)))
     serve(watch, *models, at=NOW + later)
-    return watch.assess(ANSWERED, {}, (), NOW + later).state
+    return watch.assess(Surroundings(host=ANSWERED), NOW + later).state
 
 
 def test_an_old_fault_lasts_while_its_model_is_loaded_and_15_minutes_more():
@@ -79,7 +80,7 @@ def test_without_its_load_lines_a_model_on_the_cpu_may_be_there_by_request(acces
     serve(watch, Served(name="tiny", key="key", claimed_gpu_ratio=claim), at=NOW + 2)
     host = HostReading(at=NOW + 3, runners={"id": (Runner(7, started_at, RunnerArguments("key"), vram=0),)})
     watch.observed.add_host(host)
-    seen = watch.assess(host, {}, (), NOW + 3)
+    seen = watch.assess(Surroundings(host=host), NOW + 3)
     assert seen.state == state
     assert seen.models[0].placement == "cpu"
 
@@ -88,7 +89,7 @@ def test_without_its_load_lines_a_model_on_the_cpu_may_be_there_by_request(acces
 def test_a_download_is_work_until_its_request_ends(route):
     def busy(log):
         serve(watch := tracking(log), at=1_767_607_200)
-        return watch.assess(ANSWERED, {}, (), 1_767_607_260).activity.busy
+        return watch.assess(Surroundings(host=ANSWERED), 1_767_607_260).activity.busy
 
     began = 'level=INFO source=d.go:1 msg="downloading c5ad996bda6e in 16 100 MB part(s)"\n'
     ended = f'[GIN] 2026/01/05 - 10:00:00 | 200 | 9s | ::1 | POST     "/api/{route}"'
@@ -101,6 +102,6 @@ def test_assessing_writes_nothing_into_what_was_observed(monkeypatch):
     apply_at(NOW + 10**6, watch, ProbeReading(BOX.run, Probe(Access.OPEN, at=NOW + 10**6)))
     serve(watch, at=NOW + 10**6)
     before = pickle.dumps(watch.observed)
-    assert watch.assess(ANSWERED, {}, (), NOW + 10**6).state == "ok"
+    assert watch.assess(Surroundings(host=ANSWERED), NOW + 10**6).state == "ok"
     assert pickle.dumps(watch.observed) == before
     assert watch.observed.log.server.run.loss, "the log's word is kept beside the probe's"

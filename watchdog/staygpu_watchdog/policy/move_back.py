@@ -29,13 +29,15 @@ def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Li
         return veto
     if not names or seen.sources.get("api"):
         return Decision("A move needs the server's API, which does not answer or list the model.", Reason.UNCONFIRMED)
+    if fault.room_since is not None and fault.room <= _room_that_failed(seen, fault, situation) * _MORE_ROOM:
+        return Decision("A move did not help, and there is no more room now than then.", Reason.NOT_CURED)
     if hold := over_budget(moves.made, limits.moves_an_hour, 3600, "moves", situation):
         return hold
     failed_at = moves.attempts[-1].ended if moves.attempts and moves.attempts[-1].outcome is Outcome.FAILURE else None
+    if fault.room_since is not None and (wait := _wait_for_room(fault, situation, limits)):
+        return wait
     if failed_at and (hold := situation.wait("The last move failed.", Reason.BACKOFF, failed_at + _AFTER_A_FAILURE)):
         return hold
-    if fault.room_since is not None and (wait := _wait_for_room(seen, fault, situation, limits)):
-        return wait
     if seen.is_settling:  # a load that is under way may take the room
         return Decision("Checking what is loaded.")
     # After a proven loss every request is slow, so an engine that lets them finish is not waited for.
@@ -47,15 +49,17 @@ def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Li
     return Decision(f"Moving {listed(names)} back to the GPU.", jobs=(Job.MOVE_BACK,))
 
 
-def _wait_for_room(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
+def _room_that_failed(seen: Assessment, fault: Fault, situation: Situation) -> int:
     tried = (
         old.room
         for old in situation.moves.attempts
         if old.run == seen.container.run and old.outcome is Outcome.FAILURE and old.began > situation.pause.resumed_at
         and {model.name for model in old.models} & set(fault.models)
     )  # fmt: skip
-    if fault.room <= max(tried, default=0) * _MORE_ROOM:
-        return Decision("A move did not help, and there is no more room now than then.", Reason.NOT_CURED)
+    return max(tried, default=0)
+
+
+def _wait_for_room(fault: Fault, situation: Situation, limits: Limits) -> Decision | None:
     if situation.now < (due := (fault.room_since or situation.now) + limits.move_back_after):
         why = f"Waiting until the VRAM has been free for {duration_text(limits.move_back_after)}."
         return Decision(why, Reason.BUSY, until=due)

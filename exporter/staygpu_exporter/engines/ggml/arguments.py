@@ -32,6 +32,7 @@ def read_arguments(command: str) -> RunnerArguments:
     return RunnerArguments(
         model=model_key(model) if model else None,
         context=context // max(parallel, 1) if context else None,
+        slots=max(parallel, 1),
         cpu_requested=gpu_layers == 0 or option(command, "--device", "-dev") == "none",
         gpu_layers=gpu_layers,
         cpu_build=bool(re.search(r"runners[/\\]+cpu", command)),

@@ -135,9 +135,19 @@ RULES: tuple[Rule, ...] = (
         "ggml_backend_cpu_buffer_type_alloc_buffer: failed to allocate buffer of size 42949672960",
     ),
     Line(
-        r"cannot meet free memory target",
-        facts.DidNotFit,
+        rf"cannot meet free memory target(?:[^\n]{{0,40}}need to (?:reduce device memory by|use) ({SIZE}))?",
+        lambda missing: facts.DidNotFit(size_in(missing or "")),
         "common_params_fit_impl: cannot meet free memory target of 1024 MiB, need to reduce device memory by 9 MiB",
+    ),
+    Line(
+        rf"projected to use ({SIZE}) of device memory vs\. ({SIZE}) of free",
+        lambda need, free: facts.Projected(size_in(need) or 0, size_in(free) or 0),
+        "common_params_fit_impl: projected to use 900 MiB of device memory vs. 800 MiB of free device memory",
+    ),
+    Line(
+        rf": size = +({SIZE}) \( *(\d{{1,9}}) cells, +\d+ layers, +\d+(?:/ *(\d{{1,4}}))? seqs\)",
+        lambda size, cells, slots: facts.CacheSized(size_in(size) or 0, int(cells), int(slots or 1)),
+        "llama_kv_cache: size =  256.00 MiB ( 16384 cells,   4 layers,  4/4 seqs), K (f16):  128.00 MiB",
     ),
     Line(
         rf"- kv +\d+: +general\.name +str += ({_MODEL_TEXT})",

@@ -34,6 +34,7 @@ ENGINE = Engine(
     searches_at_start=True,
     picks_layers=True,
     reserve=457 * MIB,
+    reloads_by_itself=True,
     logs_requests=True,
     api=API,
     discovery_script=_DISCOVERY_SCRIPT,

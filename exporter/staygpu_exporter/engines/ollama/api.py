@@ -81,6 +81,9 @@ API = Api(
     unload_request=lambda name: (f"/api/generate{OWN_REQUEST}", {"model": name, "keep_alive": 0}),
     unload_waits=True,
     keep_alive=_keep_alive,
+    most_models=lambda environment: max(
+        integer_in(environment.get("OLLAMA_MAX_LOADED_MODELS", "").strip("\"' ")) or 0, 0
+    ),
     forwards=True,
     health_path=f"/api/version{OWN_REQUEST}",
 )

@@ -5,6 +5,7 @@ import zlib
 from collections import defaultdict
 
 from staygpu_exporter.engines import cuda
+from staygpu_exporter.engines.ollama.api import API
 from staygpu_exporter.logs.patterns import QUOTED
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.fault import Cause
@@ -29,7 +30,11 @@ _MISTAKEN = "Update Ollama and NVIDIA's driver, so that CUDA finds the card. Or 
 
 
 def _configured(environment: str) -> facts.Configured:
-    return facts.Configured(bool(_HIDES_GPUS.search(environment)), zlib.crc32(environment.encode(errors="replace")))
+    settings = dict(re.findall(r"(OLLAMA_KEEP_ALIVE|OLLAMA_MAX_LOADED_MODELS):([\w.-]{1,40})", environment))
+    fingerprint = zlib.crc32(environment.encode(errors="replace"))
+    return facts.Configured(
+        bool(_HIDES_GPUS.search(environment)), fingerprint, API.keep_alive(settings), API.most_models(settings)
+    )
 
 
 def _devices_overridden(fields: Fields) -> facts.Fact | None:

@@ -9,6 +9,7 @@ from staygpu_exporter.logs.patterns import QUOTED, SIZE
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.rules import Fields, Line, Record, Rule
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import integer_in, plain, size_in, sizes_in
 
 _NO_CONTEXT = r"failed to get (?:primary )?device context (\d{1,4})"
@@ -39,7 +40,7 @@ def _offload_planned(fields: Fields) -> facts.Fact:
         requested_layers=integer_in(fields["layers.requested"]),
         cache=size_in(fields["memory.required.kv"]),
         overhead=size_in(fields["memory.gpu_overhead"]),
-        graph=size_in(fields["memory.graph.full"]),
+        graph=max(sizes_in(f"{fields['memory.graph.full']} {fields['memory.graph.partial']}"), default=None),
         weights=size_in(fields["memory.weights.total"]),
         gpu_layers=0 if library == "cpu" else integer_in(fields["layers.offload"] or fields["layers.real"]),
         layers=integer_in(fields["layers.model"]),
@@ -56,12 +57,14 @@ def _layout_planned(fields: Fields) -> facts.Fact | None:
         return None
     # Only the request that commits the layout is sure to have every option.
     options = options_in_request(fields["request"], context) if "Operation:commit" in fields["request"] else None
-    return facts.Planned(cuda=bool(layout[2]), gpu_layers=int(layout[1] or 0), context=context, options=options)
+    planned = facts.Planned(cuda=bool(layout[2]), gpu_layers=int(layout[1] or 0), context=context, options=options)
+    return replace(planned, slots=int(sizes[1])) if sizes else planned
 
 
 def _working_buffer(fields: Fields) -> facts.Fact | None:
     kind, size = "KV" if fields["msg"] == "kv cache" else "compute", size_in(fields["size"])
-    return facts.WorkingBuffer(plain(fields["device"] or fields["buffer_type"], 30), kind, size) if size else None
+    device = plain(fields["device"] or fields["buffer_type"], 30)
+    return facts.WorkingBuffer(device, kind, size, from_loader=False) if size else None
 
 
 def _backends_listed(fields: Fields) -> facts.Fact | None:
@@ -245,6 +248,11 @@ _TRAFFIC: tuple[Rule, ...] = (
         rf"\[GIN\] ({_ACCESS}(?>{_NEXT_LINE}\[GIN\] {_ACCESS}){{0,2000}}+)",
         facts.AccessLines,
         '[GIN] 2026/02/10 - 08:30:00 | 200 |  1.204881322s |      172.18.0.3 | POST     "/api/chat"',
+    ),
+    Record(
+        "truncating input prompt",
+        lambda f: facts.PromptCut(integer_in(f["limit"]) or 0, integer_in(f["prompt"]) or 0),
+        'msg="truncating input prompt" limit=2048 prompt=9000 keep=5 new=2048',
     ),
     Record(
         r"downloading [0-9a-f]{12} in",

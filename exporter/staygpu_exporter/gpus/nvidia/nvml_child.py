@@ -55,6 +55,9 @@ def _read_gpu(index: int, handle: Any) -> dict[str, Any]:
         "utilization": rates and rates.gpu / 100,
         "temperature": _or_none(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         "minor": _or_none(pynvml.nvmlDeviceGetMinorNumber, handle),
+        "slowdowns": _or_none(
+            pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle
+        ),  # the older name is in every driver
         "power": milliwatts and milliwatts / 1000,
     }
 

@@ -144,6 +144,7 @@ class Summary(_Answer):
     names: tuple[str, ...] = ()
     state: str = ""
     host_config: HostConfig = msgspec.field(default_factory=HostConfig)  # it has only the network mode
+    network_settings: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
 
     @property
     def is_up(self) -> bool:

@@ -117,6 +117,7 @@ def read_container(
         api_urls=tuple(_api_urls(network_owner, port, sidecar)) if port else (),
         api_port=port,
         keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
+        most_models=engine.api.most_models(environment) if engine.api else 0,
         names_its_server=names_a_server(details.path and command),
         mode=details.config.labels.get("staygpu.mode"),
         unrestartable=why_unrestartable(details),

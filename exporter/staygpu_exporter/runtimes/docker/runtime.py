@@ -60,6 +60,9 @@ class DockerRuntime:
         return Listing(
             watched=watched,
             names=names | {container.id: container.name for container in watched},
+            clients={
+                net.ip_address: each.name for each in summaries for net in each.network_settings.networks.values()
+            },
             own=read(own) if own else None,
             own_comes_back=own is not None and policy not in ("", "no") and "staygpu" in own.command,
             missing=selection.missing,

@@ -93,6 +93,7 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
         api_urls=(url,) if url else (),
         api_port=port,
         keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
+        most_models=engine.api.most_models(environment) if engine.api else 0,
         names_its_server=names_a_server(command if spec.get("command") else ""),
         mode=labels.get("staygpu.mode"),
         doubtful_label=doubtful_value(labels),

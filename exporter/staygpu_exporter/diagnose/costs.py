@@ -1,0 +1,55 @@
+"""Where a saved log's time went: its reloads, its cut prompts, and the speed of each load."""
+
+from collections.abc import Iterator
+
+from staygpu_exporter.assess import waiting
+from staygpu_exporter.interpret.load import Load
+from staygpu_exporter.interpret.reloads import Reloads, Stay
+from staygpu_exporter.interpret.server_log import ServerLog
+from staygpu_exporter.model import facts
+from staygpu_exporter.model.facts import LogEntry
+from staygpu_exporter.model.fault import Fault
+from staygpu_exporter.model.hint import Hint, ReloadReason
+
+
+class Costs:
+    """Of one server. A log without times shows no reload."""
+
+    def __init__(self, log: ServerLog) -> None:
+        self._log, self._reloads, self._at = log, Reloads(), 0.0
+        self._timings: dict[int, tuple[int, float]] = {}  # by the line of a load
+        self._thrashing: dict[str | None, Fault] = {}
+
+    def add_entry(self, entry: LogEntry) -> None:
+        fact, run = entry.fact, self._log.run
+        if isinstance(fact, facts.PromptCut | facts.LoadFinished):
+            self._at = entry.at or self._at
+        self._reloads.add_fact(fact, self._at)
+        if isinstance(fact, facts.Timing) and not fact.of_the_prompt and fact.tokens > 1 and (load := run.latest_load):
+            # No timing line names its model. Beside other models, only the first after a load is surely its own.
+            tokens, seconds = self._timings.get(load.line, (0, 0))
+            if not tokens or len(run.loads) == 1:
+                self._timings[load.line] = tokens + fact.tokens, seconds + fact.seconds
+
+    def add_load(self, load: Load) -> None:
+        self._reloads.cards_size = self._log.run.cards_size
+        if not (load.at and self._log.engine.reloads_by_itself):
+            return
+        if self._reloads.add_load(Stay(load, load.at, max(self._at, load.at))) is ReloadReason.OPTIONS:
+            self._thrashing |= dict(waiting.thrashing(self._reloads, self._log.names, {}, load.at))
+
+    def speed_of(self, load: Load) -> float | None:
+        tokens, seconds = self._timings.get(load.line, (0, 0))
+        return round(tokens / seconds, 1) if seconds else None
+
+    def faults(self) -> Iterator[Fault]:
+        """The last spell of each model."""
+        return iter(self._thrashing.values())
+
+    def is_thrashing(self) -> bool:
+        """At the log's last load."""
+        return any(waiting.thrashing(self._reloads, {}, {}, self._at))
+
+    def hints(self) -> Iterator[Hint]:
+        """For the day up to its last load or cut."""
+        return waiting.hints_about(self._reloads, self._log.names, self._at)
