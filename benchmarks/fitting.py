@@ -1,4 +1,4 @@
-"""Holds `fitting_context` against real servers over a grid of cards, contexts and slots: python -m benchmarks.fitting"""
+"""Holds `fitting_context` against real servers, over a grid of cards, slots and contexts."""
 
 from itertools import product
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -190,8 +191,7 @@ def test_the_shipped_settings_kill_a_frozen_runner_or_say_why_not(compose, tier)
         if tier == "observe":
             sidecar.wait_for_hold("observe_mode", ollama.name)
             (found,) = sidecar.container(ollama.name)["findings"]
-            assert f"`sudo kill -9 {runner.pid}`" in found["advice"]
-            runner.kill()
+            compose.lab.docker(*shlex.split(found["advice"].split("`")[1])[1:])
         else:
             sidecar.wait_for("remedies_total", remedy="kill_runner", outcome="success")
     assert ollama.ask()["done"]

@@ -138,7 +138,7 @@ def test_slots_that_multiply_the_need_are_named_and_fewer_fit(lab, start):
     [
         ("0.9.0-llamacpp", 860, 16, 8192),
         ("0.9.0-own", 700, 4, 8192),
-        ("0.24.0-llamacpp", 540, 1, 8192),
+        ("0.24.0-llamacpp", 540, 16, 3000),
         ("0.24.0-own", 700, 4, 8192),
         ("llama-server", 1200, 4, 131072),
     ],

@@ -14,7 +14,7 @@ import pytest
 from staygpu_exporter.model.work import ProcessId
 from staygpu_watchdog.remedies.kill_runner import kill_script
 from tests.harness import STAYGPU, respond, run, serving, until
-from tests.harness.lab import GATEWAY, GPU, LLAMA_IMAGE, OLLAMAS, SERVERS, LlamaServer
+from tests.harness.lab import GATEWAY, GPU, LLAMA_IMAGE, OLLAMAS, SERVERS, Box, LlamaServer
 
 STUCK_AFTER = 5
 IMPATIENT = ("--stuck-after", str(STUCK_AFTER), "--interval", "1")
@@ -242,3 +242,18 @@ def test_nor_is_a_sleeping_llama_server_which_no_check_wakes(lab, start):
         sidecar.wait_for_state("ok")
         assert_is_never_in_doubt(sidecar)
     assert "exiting sleeping state" not in box.log().rpartition("stop processing")[2]
+
+
+def test_of_two_llama_servers_in_a_container_only_the_one_with_the_api_is_judged(lab, start):
+    server = "/app/bin/llama-server -m /model/tiny.gguf -t 1 --port"
+    lab.script("image", LLAMA_IMAGE)
+    options = (*GPU, "-v", f"{lab.path}/model:/model:ro", "--entrypoint", "sh")
+    lab.docker("run", "-d", "--name", "box", *options, LLAMA_IMAGE, "-c", f"{server} 8081 & sleep 1; {server} 8080")
+    box = Box(lab, "box", port=8080)
+    until(lambda: box.api("/health"))
+    older, with_the_api = (box.processes(f"--port {port}")[-1] for port in (8081, 8080))
+    older.suspend()
+    with_the_api.suspend()
+    sidecar = start(*IMPATIENT, "--mode", "observe")
+    sidecar.wait_for("fault_active", cause="server_stuck")
+    assert f"the server's process (pid {with_the_api.pid})" in sidecar.container()["summary"]

@@ -9,6 +9,7 @@ from staygpu.commands.run import run_command
 from staygpu.main import cli
 from staygpu.web.scrape import all_families
 from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.hint import ReloadReason
 from staygpu_exporter.model.vocabulary import State
 from staygpu_watchdog.policy.decision import Reason
 from tests.harness import PROJECT
@@ -47,6 +48,7 @@ def test_the_commands():
     [
         ("recovery.md", "States", State),
         ("recovery.md", "Why a restart waits", Reason),
+        ("hints.md", "Why a model was loaded again", ReloadReason),
         ("diagnose.md", "Causes and cures", Cause),
     ],
 )

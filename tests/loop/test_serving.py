@@ -37,7 +37,7 @@ def test_a_hung_runner_is_never_ok_and_is_killed_after_the_limit_and_no_sooner(m
     box.models["tiny"].hang = hang
     assert rig.run(10).container()["state"] == "unknown"
     assert rig.run(STUCK_AFTER - 15).container()["kills"] == []
-    assert rig.run(25).container()["state"] == "ok"
+    assert rig.run(35).container()["state"] == "ok"
     assert (box.models["tiny"].pinned, box.models["tiny"].context) == (True, 1024)
     assert box.starts == 1
     assert titles(rig.run(600).machine) == ["box is well again"]
@@ -47,7 +47,7 @@ def test_a_hung_runner_is_never_ok_and_is_killed_after_the_limit_and_no_sooner(m
 def test_a_pin_that_a_waiting_request_has_cleared_comes_back(box, rig):
     model = box.models["tiny"]
     model.hang, model.pinned, model.expiry_text = "stopped", False, box.clock.stamp()
-    rig.run(STUCK_AFTER + 30)
+    rig.run(STUCK_AFTER + 40)
     assert box.models["tiny"].pinned
 
 
@@ -191,11 +191,13 @@ def test_eight_crashes_are_one_incident_and_one_message_and_never_ok_in_between(
     assert rig.container()["state"] == "ok"
 
 
-def test_a_death_names_its_last_complaint(machine, box, rig):
+def test_a_last_complaint_is_shown_but_neither_sent_nor_stored(machine, box, rig):
     box.print("Error: listen tcp 0.0.0.0:11434: bind: address already in use")
     box.end(1)
     rig.run(120)
-    assert "exit code 1, and stays down. Its last complaint: Error: listen tcp" in machine.messages[0][1].body
+    assert "exit code 1, and stays down" in machine.messages[0][1].body
+    assert rig.container()["findings"][0]["evidence"].startswith("Error: listen tcp")
+    assert "listen tcp" not in machine.messages[0][1].body + (rig.directory / "history.json").read_text()
 
 
 @pytest.mark.parametrize(("code", "events"), [(0, ()), (143, ()), (137, ("kill",))])

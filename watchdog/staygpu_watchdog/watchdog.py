@@ -180,11 +180,12 @@ class Watchdog:
 
     def _wanted(self, decisions: Mapping[str, Decision], now: float) -> Wanted:
         restarts = {name: each for name, each in self._restarts.attempts.open().items() if holds_turn(each, now)}
+        kills = self._kills.attempts.waiting()
         return {
             *((name, job) for name, decision in decisions.items() for job in decision.jobs),
             *((name, Job.PROBE) for name in self._guards.probes),
             *((name, Job.POLL) for name in (*self._moves.attempts.waiting(), *self._keep_alives.polls)),
-            *((name, Job.READ_HOST) for name in self._kills.attempts.waiting()),
+            *((name, Job.READ_HOST if each.phase is Phase.KILLING else Job.POLL) for name, each in kills.items()),
             *((name, Job.LIST) for name in self._starts.attempts.open()),
             *((name, Job.LIST) for name, each in restarts.items() if each.phase is not Phase.RELOADING),
         }

@@ -31,7 +31,7 @@ def pause_command(seconds: float | None, state_dir: Path) -> int:
 def resume_command(state_dir: Path) -> int:
     """End a pause.
 
-    It also lifts a hold that followed a failed or refused remedy, and ends the fault of an Xid.
+    It also lifts a hold that followed a failed or refused remedy, and ends the fault of a death or an Xid.
     It does not refill the budget.
     """
     return _store(state_dir, Pause(resumed_at=Clock().now()), "Restarts, kills, moves and the guard are allowed.")

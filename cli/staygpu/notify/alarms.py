@@ -4,11 +4,14 @@ from collections.abc import Iterator
 
 from staygpu.notify.message import inert_message
 from staygpu.notify.sender import Message
-from staygpu_exporter.explain.summary import describe
+from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.snapshot import Snapshot
-from staygpu_exporter.model.vocabulary import State
 
 RUNTIME = "runtime"
+
+
+def repeats_after(key: str) -> float:
+    return 900 if key == RUNTIME else 3 * 3600
 
 
 def alarms_in(snapshot: Snapshot, host: str) -> Iterator[tuple[str, Message]]:
@@ -17,12 +20,12 @@ def alarms_in(snapshot: Snapshot, host: str) -> Iterator[tuple[str, Message]]:
         body = f"{problem}.\nUntil it answers, staygpu neither sees nor cures anything."
         yield RUNTIME, inert_message(host, "the container runtime cannot be reached", body, "failure")
     for seen in snapshot.assessments:
-        if seen.state is State.UNKNOWN and seen.stall and seen.stall.is_overdue:
+        if Cause.SERVER_STUCK not in seen.causes and seen.stall and seen.stall.is_overdue:
             name = seen.container.name
             step = "staygpu has no proof, so it does not act. If its users are waiting, restart the container."
             yield (
                 f"stall/{name}",
-                inert_message(host, f"{name} may hang", f"{name}: {describe(seen)}\n{step}", "warning"),
+                inert_message(host, f"{name} may hang", f"{name}: {seen.stall.text}\n{step}", "warning"),
             )
 
 

@@ -9,7 +9,7 @@ from staygpu.notify.sender import Kind, Message
 from staygpu.status import wording
 from staygpu.status.document import incident_document
 from staygpu_exporter.explain.summary import describe
-from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.fault import OF_THE_CARD, Cause
 from staygpu_exporter.model.vocabulary import Placement, State
 from staygpu_exporter.text import duration_text, listed, plain, time_text
 from staygpu_watchdog.attempt import Outcome
@@ -80,7 +80,9 @@ def _doubt(item: News) -> str | None:
 
 
 def _story(item: News, report: Report) -> Iterator[str | None]:
-    if item.seen and (faults := [fault for fault in item.seen.faults if fault.of_the_host]):
+    faults = [fault for fault in (item.seen.faults if item.seen else ()) if fault.of_the_host]
+    causes = {entry.incident.cause for entry in item.entries if not entry.incident.ended}
+    if faults and causes.issubset(OF_THE_CARD):
         # These words are the same for each container of the host, so they are told once.
         yield from (f"{fault.summary}\nWhat to do: {fault.advice}" for fault in faults)
         return

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from staygpu_exporter.model.change import Incident
-from staygpu_exporter.model.fault import Cause
+from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.value import Seconds, Value, replace
 from staygpu_exporter.model.vocabulary import State
@@ -79,7 +79,7 @@ def due_news(snapshot: Snapshot, report: Report, marks: Mapping[str, Stage], tol
     assessments = {seen.container.name: seen for seen in snapshot.assessments}
     news = []
     for name, entries in pending.items():
-        item = _news(name, entries, assessments.get(name), report, marks)
+        item = _news(name, entries, assessments.get(name), report, marks, now)
         if item and (left := max((_messages_left(topic, told, now) for topic in item.topics), default=math.inf)) > 0:
             news.append(replace(item, fills_a_cap=left == 1))
     due = [item for item in news if item.due <= now]
@@ -92,7 +92,12 @@ def _may_go(item: News, news: Sequence[News], now: float) -> bool:
 
 
 def _news(
-    name: str, entries: Sequence[HistoryEntry], seen: Assessment | None, report: Report, marks: Mapping[str, Stage]
+    name: str,
+    entries: Sequence[HistoryEntry],
+    seen: Assessment | None,
+    report: Report,
+    marks: Mapping[str, Stage],
+    now: float,
 ) -> News | None:
     def news(mark: Stage, due: float, about: Sequence[Incident]) -> News:
         topics = frozenset((name, incident.cause, mark) for incident in about)
@@ -107,7 +112,9 @@ def _news(
     if all(incident.ended for incident in incidents) and not (attempt or has_failed):
         due = max(ended(incident, 0) for incident in incidents) + (_SETTLE if is_clear else _GRACE)
         return news("over", due, untold[-1:] if untold == incidents else [])  # the earlier ones led up to the last
-    if not is_clear:
+    # The advice learns of a move's outcome one step later.
+    last_move = report.journal.entry(name, Remedy.MOVE_BACK).attempts[-1:]
+    if not is_clear or any(move.ended and now - move.ended < 1 for move in last_move):
         return news("open", math.inf, [])
 
     is_stopped = attempt is not None and attempt.phase is Phase.STARTING

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import structlog
 
-from staygpu.notify.alarms import alarms_in, all_clear
+from staygpu.notify.alarms import alarms_in, all_clear, repeats_after
 from staygpu.notify.message import compose
 from staygpu.notify.news import DAY, SentMessage, Stage, due_news, ended
 from staygpu.notify.sender import Destination, Failure, Message
@@ -29,7 +29,7 @@ Send = Callable[[Destination, Message], Failure | None]
 
 _TRY_FOR = 3600
 _MOST_QUEUED = 200
-_ALARM_GRACE, _ALARM_REPEATS_AFTER = 60, 3 * 3600  # an upgrade of Docker takes less than the first
+_ALARM_GRACE = 60  # an upgrade of Docker takes less
 
 log = structlog.get_logger()
 
@@ -114,7 +114,7 @@ class Outbox:
         for key in self._contents.raised - alarms.keys():
             self._queue(all_clear(key, self._host), replace(self._contents, raised=self._contents.raised - {key}))
         for key in alarms.keys() - self._contents.raised:
-            recent = {other: at for other, at in self._contents.raised_at.items() if now - at < _ALARM_REPEATS_AFTER}
+            recent = {other: at for other, at in self._contents.raised_at.items() if now - at < repeats_after(other)}
             if now - self._alarming_since[key] >= _ALARM_GRACE and key not in recent:
                 marked = replace(self._contents, raised=self._contents.raised | {key}, raised_at=recent | {key: now})
                 self._queue(alarms[key], marked)

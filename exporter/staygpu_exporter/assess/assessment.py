@@ -41,6 +41,7 @@ def assess(view: View) -> Assessment:
         faults=tuple(faults.values()),
         hints=hints_of(view),
         models=view.models,
+        free_vram=observed.room.free,
         models_at=observed.served.at,
         probe=access.probe,
         failed_probe=access.failed,
@@ -50,7 +51,7 @@ def assess(view: View) -> Assessment:
         has_gpu=False if view.lost or access.failed else _has_gpu(view),
         activity=activity_of(observed, view.host, now),
         version=observed.log.server.version,
-        comes_back_serving=observed.container.names_its_server or observed.log.shows_the_server,
+        comes_back_serving=observed.starts_its_server,
         sources=dict(_sources(observed, now)),
     )
 
@@ -61,7 +62,11 @@ def assess_stopped(view: View) -> Assessment:
     has_ended = container.stopped_at is not None
     faults = tuple(fault for detect in OF_A_STOPPED_CONTAINER if has_ended for fault in detect(view))
     return Assessment(
-        container=container, state=State.DOWN, complete=has_ended and not view.exits.unread, faults=faults
+        container=container,
+        state=State.DOWN,
+        complete=has_ended and not view.exits.unread,
+        faults=faults,
+        comes_back_serving=view.observed.starts_its_server,
     )
 
 

@@ -26,7 +26,9 @@ def exited(view: View) -> Iterator[Fault]:
     container, exits = view.observed.container, view.exits
     if not (last := exits.latest) or container.start_error or container.stop_asked_at > last.at:
         return
-    recent = sum(view.now - at < _CRASH_WINDOW for at in exits.seen_at.values())
+    if (resumed_at := view.observed.watchdog.resumed_at) > exits.seen_at[last]:
+        return
+    recent = sum(at > max(view.now - _CRASH_WINDOW, resumed_at) for at in exits.seen_at.values())
     is_down = container.stopped_at is not None and last.at >= container.started_at
     if exits.unread and not exits.last_lines:
         return
@@ -43,8 +45,8 @@ def exited(view: View) -> Iterator[Fault]:
         detail += f" Its last lines show why. {logged.what_happened}"
         yield replace(fault, detail=detail, evidence=logged.evidence, because=logged)
     else:
-        said = line or (logged and logged.evidence)
-        yield replace(fault, detail=f"{detail} Its last complaint: {said}" if said else detail)
+        # The line may hold a prompt or a secret, so it is only evidence, which is neither sent nor stored.
+        yield replace(fault, evidence="" if signal == "SIGKILL" else line or (logged.evidence if logged else ""))
 
 
 def ended_in_its_container(view: View) -> Iterator[Fault]:
@@ -52,8 +54,7 @@ def ended_in_its_container(view: View) -> Iterator[Fault]:
     observed, work = view.observed, view.observed.work
     has_an_orphan = any(part.process.role is Role.ORPHAN for part in work.parts.values())
     has_left = work.server_left_at and work.at - work.server_left_at >= _STAYS_DOWN_AFTER
-    is_its_job = observed.container.names_its_server or observed.log.shows_the_server
-    if is_its_job and not work.server and (has_left or has_an_orphan) and observed.served.problem:
+    if observed.starts_its_server and not work.server and (has_left or has_an_orphan) and observed.served.problem:
         yield Fault(
             cause=Cause.SERVER_EXITED,
             detail="Its process is gone, though the container still runs.",
@@ -66,9 +67,9 @@ def ended_in_its_container(view: View) -> Iterator[Fault]:
 def out_of_ram(view: View) -> Iterator[Fault]:
     """It lasts until a model has loaded since, or for 15 minutes."""
     observed, container, killed_at = view.observed, view.observed.container, view.observed.oom_killed_at
-    is_down_for_it = container.stopped_at is not None and container.oom_killed_at >= container.started_at
+    is_down_for_it = abs((container.stopped_at or 0) - container.oom_killed_at) < _SAME_MOMENT
     loaded = (model for model in view.models if model.placement is not Placement.UNKNOWN and not model.runner_has_ended)
-    if not killed_at or container.stop_asked_at > container.oom_killed_at:
+    if killed_at <= observed.watchdog.resumed_at or container.stop_asked_at > container.oom_killed_at:
         return
     if (view.now - killed_at > _KILL_MATTERS_FOR and not is_down_for_it) or any(m.began_at > killed_at for m in loaded):
         return

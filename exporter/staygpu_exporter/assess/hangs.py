@@ -14,7 +14,7 @@ from staygpu_exporter.model.work import Response, Role
 from staygpu_exporter.observe.work import Part
 from staygpu_exporter.text import duration_text, size_text
 
-_LEAST_SPIN = 300  # some steps of a request run on the CPU alone, such as reading an image
+_LEAST_WAIT = 300  # one step of a request can keep only the CPU busy, or only the card
 _IDLE_CONNECTION_LASTS = 100  # Ollama closes one to its runner after 90 seconds
 _SYMPTOMS = {
     Response.STOPPED: "is stopped by a signal",
@@ -26,7 +26,8 @@ _SYMPTOMS = {
 def stuck(view: View) -> Iterator[Fault]:
     work, patience = view.observed.work, view.observed.settings.stuck_after
     for part in sorted(work.parts.values(), key=lambda part: part.process.role is not Role.SERVER):
-        least = max(patience, _LEAST_SPIN) if part.response is Response.OCCUPIED else patience
+        may_wait_for_its_card = part.response is Response.SILENT and work.card_loaded_at > part.blocked_since
+        least = max(patience, _LEAST_WAIT) if part.response is Response.OCCUPIED or may_wait_for_its_card else patience
         is_the_server, models = part.process.role is Role.SERVER, _models_of(part, view)
         if is_the_server and part.response is Response.STOPPED and not view.observed.served.failures:
             continue  # another process of the same program answers
@@ -38,7 +39,9 @@ def stuck(view: View) -> Iterator[Fault]:
                 remedy=Remedy.RESTART if is_the_server else Remedy.KILL_RUNNER,
                 models=tuple(model.name for model in (view.models if is_the_server else models)),
                 process=part.process.id,
-                stops_everything=is_the_server or all(each is part for each in _runners(view)),
+                stops_everything=all(
+                    each is part or (is_the_server and each.computed_at < since) for each in _runners(view)
+                ),
                 proof=proof,
             )
             return
@@ -90,8 +93,9 @@ def _signs(view: View) -> Iterator[tuple[float, str]]:
         yield now, "The server's process is stopped by a signal."
     if served.unanswered_since and served.problem:
         yield served.unanswered_since, "The server accepts connections, but does not answer."
+    answered_at = now if observed.log_problem(now) else observed.traffic.last_request_at
     for each in served.models.values() if not work.is_in_view and served.is_current(now) else ():
-        if each.expires_at and served.at - max(each.expires_at, each.moved[1]) >= patience:
+        if each.expires_at and served.at - max(each.expires_at, each.moved[1], answered_at) >= patience:
             yield now - patience, f"A request has kept {each.served.name} loaded long past its keep-alive."
     if work.sockets.has_a_slow_reader or observed.is_loading(now):
         return

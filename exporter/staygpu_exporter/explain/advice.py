@@ -129,7 +129,7 @@ def tailor(fault: Fault, installation: Installation, container: str = "NAME") ->
     if fault.because and (advice := tailor(fault.because, installation, container).advice):
         fault = replace(fault, advice=f"{advice}$start_again")
     if fault.process and fault.remedy is Remedy.KILL_RUNNER:
-        fault = replace(fault, advice=_kill_step(fault.process.pid, installation, container))
+        fault = replace(fault, advice=_kill_step(fault.process.inner_pid, installation, container))
     general = _WITHOUT_GGML.get(fault.cause) if not installation.runs_ggml else None
     advice = fault.advice or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
     if fault.particular and not (general and fault.particular in (Advice.GRAPH_TOO_BIG, Advice.BAD_ESTIMATE)):
@@ -139,10 +139,10 @@ def tailor(fault: Fault, installation: Installation, container: str = "NAME") ->
 
 
 def _kill_step(pid: int, installation: Installation, container: str) -> str:
-    step = f"`sudo kill -9 {pid}` on the host"
-    if installation.runtime == "kubernetes":
-        step = f"`kubectl exec POD -c {container} -- sh -c 'kill -9 {pid}'`"
-    return f"Kill that process ({step}). If it does not end, it hangs inside the driver: reboot."
+    """Inside the container, where a pid that is read too late can hit nothing of the host's."""
+    is_a_pod = installation.runtime == "kubernetes"
+    shell = f"kubectl exec POD -c {container} --" if is_a_pod else f"{installation.runtime} exec {container}"
+    return f"Kill that process: `{shell} sh -c 'kill -9 {pid}'`. If it does not end, it hangs in the driver: reboot."
 
 
 def _commands(installation: Installation, container: str) -> dict[str, str]:

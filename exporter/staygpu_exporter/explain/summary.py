@@ -13,7 +13,8 @@ def describe(seen: Assessment) -> str:
         case State.FALLBACK | State.AT_RISK:
             return f"{stuck.summary} {_lost(seen)}" if (stuck := seen.fault_of(Cause.SERVER_STUCK)) else _lost(seen)
         case State.DEGRADED:
-            return " ".join(map(_fault_and_its_models, seen.faults))
+            stall = [seen.stall.text] if seen.stall and Cause.SERVER_STUCK not in seen.causes else []
+            return " ".join([*map(_fault_and_its_models, seen.faults), *stall])
         case State.DOWN:
             return " ".join(fault.summary for fault in seen.faults) or "Not running."
     return _what_is_unknown(seen)

@@ -21,8 +21,13 @@ def read_family(pids: Sequence[int], container: Container) -> tuple[list[Runner]
         arguments = engine.runner(command := command_line(pid))
         if (arguments or _is_a_server(command, engine)) and len(members) < _MOST_PROCESSES and (stat := stat_of(pid)):
             members.append((pid, command, stat, arguments))
-    servers = ((stat.start_ticks, pid) for pid, command, stat, _ in members if _is_a_server(command, engine))
-    server = min(servers, default=(0, None))[1]
+    # Of several, it is the one that names the API's port, or else the oldest that names none.
+    ports = {pid: arguments.port if arguments else None for pid, _, _, arguments in members}
+    servers = ((pid, stat) for pid, command, stat, _ in members if _is_a_server(command, engine))
+    ranked = (
+        (ports[pid] is None, stat.start_ticks, pid) for pid, stat in servers if ports[pid] in (None, container.api_port)
+    )
+    server = min(ranked, default=[None])[-1]
 
     runners, processes = [], []
     for pid, command, stat, arguments in members:
@@ -38,7 +43,7 @@ def read_family(pids: Sequence[int], container: Container) -> tuple[list[Runner]
                 disk_faults=stat.disk_faults,
                 is_stopped=stat.state == "T",
                 model=arguments.model if arguments else None,
-                port=container.api_port if role is Role.SERVER else arguments.port if arguments else None,
+                port=container.api_port if role is Role.SERVER else ports[pid],
             )
             processes.append(process)
     return runners, Vitals(tuple(processes), *(_traffic(processes[0].id.pid) if processes else ()))

@@ -3,6 +3,7 @@
 from staygpu_exporter.engines import llama_server, ollama
 from staygpu_exporter.interpret.load import Loading, is_gpu
 from staygpu_exporter.interpret.log_faults import USUAL_CONTEXT, fault_of, is_held
+from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.fault import Advice, Cause, Fault
 from staygpu_exporter.model.value import Value, replace
@@ -11,6 +12,7 @@ from staygpu_exporter.text import GIB, listed, size_text
 _LEAST_TOKENS = 2048  # over all slots. Where fewer would fit, the model is too big whatever the context.
 _ROUNDING = 0.92  # Ollama logs sizes with one decimal
 _LARGEST_LOGITS = GIB
+_LARGEST_GRAPH = 3  # times the cache, by Ollama's formulas for common models
 
 
 class Need(Value, kw_only=True):
@@ -72,6 +74,8 @@ def largest_context(loading: Loading) -> int | None:
     need, layers = need_of(loading), loading.layers
     if need is None or loading.free is None or not loading.context:
         return None
+    if facts.SummaryIsEstimate in loading.kinds and {kind for _, kind in loading.summary_buffers} == {"KV"}:
+        need = replace(need, graph=_LARGEST_GRAPH * need.cache)  # with no layer on the card, Ollama logs none
     if loading.plan.requested_layers is not None and layers:  # Ollama also keeps the room for one more layer
         need = replace(
             need, weights=need.weights + need.weights // layers[1], cache=need.cache + need.cache // layers[1]

@@ -107,6 +107,7 @@ class Assessment(Value, kw_only=True):
     faults: tuple[Fault, ...] = ()  # the active faults, one for each cause
     hints: tuple[Hint, ...] = ()
     models: tuple[Model, ...] = ()
+    free_vram: int | None = None  # on its cards
     models_at: float = 0.0  # when the API last listed them
     slow_requests: tuple[tuple[float, int], ...] = ()  # on the CPU since the last assessment: when, and how many
     holders: tuple[tuple[str, int], ...] = ()  # of its cards while it has a fault, by name and bytes, largest first

@@ -96,6 +96,11 @@ class Observations:
         return reloads.add_load(Stay(*timed), sighting)
 
     @property
+    def starts_its_server(self) -> bool:
+        """Otherwise someone may have started that by exec."""
+        return self.container.names_its_server or self.log.shows_the_server
+
+    @property
     def model_names(self) -> Mapping[str, str]:
         return self.log.server.names | self.served.names
 

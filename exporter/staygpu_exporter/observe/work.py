@@ -26,7 +26,7 @@ class Part(Struct):
 class Work:
     def __init__(self) -> None:
         self.parts: dict[ProcessId, Part] = {}
-        self.at = self.talked_at = self.card_worked_at = self._unconnected_at = 0.0
+        self.at = self.card_loaded_at = self.talked_at = self.card_worked_at = self._unconnected_at = 0.0
         self.server_left_at = 0.0  # its process was in view, and is no longer
         self.connections = self._loopback_bytes = 0
         self.checked_at, self.sockets = 0.0, Connections()
@@ -45,6 +45,7 @@ class Work:
             self.talked_at = at
         if not cards or any(card.utilization != 0 for card in cards) or not is_unbroken:
             self.card_worked_at = at
+        self.card_loaded_at = at if any(card.is_under_load for card in cards) else self.card_loaded_at
         self.senders = self.senders if is_unbroken else {}
         self._unconnected_at = self._unconnected_at if vitals.connections else at
         self.at, self.connections, self._loopback_bytes = at, vitals.connections, vitals.loopback_bytes

@@ -63,7 +63,7 @@ def partial_load(free, context, cache, requested=-1):
         (
             partial_load(11.5, 65536, 8),
             "context_too_large",
-            "65536 tokens takes 8.0 GiB of KV cache. About 24576 would",
+            "Set `num_ctx` to 20480, which fits",
             "",
         ),
         (partial_load(5, 4096, 0.5), "vram_exhausted", "held 7.0 GiB of the 12.0 GiB", ""),
@@ -190,7 +190,7 @@ def partial_load(free, context, cache, requested=-1):
         ([f'{R}"NVIDIA driver too old"', IGPU], "driver_mismatch", "too old", ""),
         ([f'{R}"dropping integrated GPU" description="NVIDIA L4"', IGPU], "gpu_disabled", "took the NVIDIA L4", ""),
         ([f'{R}"unsupported Radeon iGPU detected" total="0 B"', NO_GPU], "no_gpu", "reports no VRAM", "BIOS"),
-        ([CARD, f'{BEGIN[:-1]} --ctx-size 65536"', PLAN], "context_too_large", "65536 tokens takes 8.0 GiB", ""),
+        ([CARD, f'{BEGIN[:-1]} --ctx-size 65536"', PLAN], "context_too_large", "8.0 GiB of KV cache", ""),
         (['{"error":"model requires more system memory (9 GiB)"}'], "host_memory_exhausted", "needs 9.0 GiB", ""),
         (['{"error":{"message":"llama runner process has terminated: 2"}}'], "runner_crash", "terminated: 2", ""),
         ([f'{R}"Load failed" error="exit status 1: vk::Queue::submit: ErrorDeviceLost"'], "driver_fault", "Lost", ""),
@@ -378,7 +378,7 @@ def test_a_load_has_its_time_and_the_name_that_users_know_or_else_its_blob():
     titled = judged(
         CARD, BEGIN, "- kv 1: general.name str = Downloads", "load_tensors: CUDA0 model buffer size = 9 MiB", END
     )
-    assert list(text_report(titled))[-1].endswith("sha256-abababababab")
+    assert list(text_report(titled))[-1].endswith("sha256-abababababab on NVIDIA L4")
 
 
 def test_where_no_layer_fitted_the_evidence_says_so():
@@ -398,3 +398,22 @@ def test_error_35_without_any_driver_is_no_mismatch():
         "CUDA error 35 at ggml-cuda.cu:4883: CUDA driver version is insufficient for CUDA runtime version",
     )
     assert [group.examples[0].cause for group in found.faults] == ["no_gpu"]
+
+
+def test_a_spill_is_read_from_llama_cpps_own_sum_and_a_sliding_window_does_not_shrink():
+    lines = (
+        "common_params_fit_impl: projected to use 12000 MiB of device memory vs. 12000 MiB of free device memory",
+        "common_params_fit_impl: cannot meet free memory target of 1024 MiB, need to reduce device memory by 1024 MiB",
+        "load_tensors: offloaded 30/33 layers to GPU",
+        "load_tensors: CUDA0 model buffer size = 7000 MiB",
+        "llama_kv_cache: size = 2048.00 MiB (131072 cells,   4 layers,  1/1 seqs)",
+        "llama_kv_cache: size = 2000.00 MiB (  1536 cells,  28 layers,  1/1 seqs)",
+    )
+    (found,) = judged(*lines).faults
+    assert 131072 // 4 < found.examples[0].fitting_context <= 131072 // 2
+
+
+def test_a_load_has_its_card_and_its_speed():
+    timings = ("eval time = 1000.00 ms / 30 tokens", "eval time = 3000.00 ms / 130 tokens")
+    (load,) = judged(CARD, BEGIN, ON_GPU, END, *timings).loads
+    assert (load.cards, load.tokens_a_second) == (("NVIDIA L4",), 40)

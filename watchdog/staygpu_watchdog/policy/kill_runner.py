@@ -9,6 +9,7 @@ from staygpu_watchdog.policy.decision import Decision, Limits, Reason, Situation
 from staygpu_watchdog.policy.permission import forbidden, needs_the_label
 
 _CHECK_LASTS = 8
+_FAILURE_MATTERS_FOR = 1800
 
 
 def decide_kill(seen: Assessment, fault: Fault, situation: Situation, limits: Limits) -> Decision:
@@ -25,9 +26,10 @@ def decide_kill(seen: Assessment, fault: Fault, situation: Situation, limits: Li
 
 
 def failed_kill(seen: Assessment, fault: Fault, situation: Situation) -> Attempt | None:
-    """One of this very process or, for a hang, the last of this run, if its model could not be loaded afterwards."""
+    """One of this very process or, for a hang, a recent one in this run, if its model could not be loaded afterwards."""
     for old in situation.kills.attempts[-1:] if fault.cause is Cause.SERVER_STUCK else situation.kills.attempts:
-        is_about_it = old.process == fault.process or (old.run == seen.container.run and old.models)
+        is_recent = situation.now - (old.ended or 0) < _FAILURE_MATTERS_FOR
+        is_about_it = old.process == fault.process or (old.run == seen.container.run and old.models and is_recent)
         has_failed = old.outcome in (Outcome.FAILURE, Outcome.REFUSED) and old.began > situation.pause.resumed_at
         if is_about_it and has_failed and old.cause is fault.cause:
             return old

@@ -25,6 +25,8 @@ from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN, as_before_a_hang,
 from staygpu_watchdog.store.journal import Journal
 
 _ENDS_WITHIN = 30
+_QUEUE_SHOWS_WITHIN = 8  # Ollama first waits up to five seconds for the VRAM
+_MOST_MODELS = 3  # its default for one card
 _RETRY_PAUSE, _RETRY_FOR = 3, 45
 
 
@@ -45,12 +47,14 @@ class Kills:
 
     def begin(self, seen: Assessment, fault: Fault, now: float) -> None:
         name, run = seen.container.name, seen.container.run
+        needs = (model.need or model.vram or 0 for model in seen.models if model.name in fault.models)
         held_up = as_before_a_hang(model for model in seen.models if model.name in fault.models and model.is_listed)
         kept = (model for model in kept_in(self._journal, run) if model.name in fault.models)
         attempt = Attempt(
             remedy=Remedy.KILL_RUNNER,
             cause=fault.cause,
             process=fault.process,
+            room=sum(needs),
             run=run,
             state=seen.state,
             began=now,
@@ -75,9 +79,21 @@ class Kills:
                 )
             elif attempt.phase is Phase.KILLING:
                 self.attempts.record(name, _while_killing(attempt, seen, now, was_sent=name in self._tried_at))
-            elif seen.complete and now - self._tried_at.get(name, 0) >= _RETRY_PAUSE:
-                self._tried_at[name] = now
-                self.attempts.hand_over(name, partial(reload, attempt.models, seen, self._connect), _reloaded)
+            elif now - attempt.phase_at >= _QUEUE_SHOWS_WITHIN and seen.complete and not seen.is_settling:
+                self._reload(attempt, seen, now)
+
+    def _reload(self, attempt: Attempt, seen: Assessment, now: float) -> None:
+        """The requests that waited come first. A model that one of them has loaded is never pushed out."""
+        name, names = seen.container.name, [model.name for model in attempt.models]
+        running = [model for model in seen.models if not model.runner_has_ended]
+        newcomers = [model.name for model in running if model.loaded_at > attempt.began]
+        has_room = attempt.room <= (seen.free_vram or 0) and len(running) < (seen.container.most_models or _MOST_MODELS)
+        if newcomers and not (has_room or set(names) <= set(newcomers)):
+            caveat = f"{listed(names)} is not loaded again, as {listed(newcomers)} has taken its room."
+            self.attempts.record(name, replace(attempt, caveat=caveat).end(Outcome.SUCCESS, _killed(attempt), now))
+        elif now - self._tried_at.get(name, 0) >= _RETRY_PAUSE:
+            self._tried_at[name] = now
+            self.attempts.hand_over(name, partial(reload, attempt.models, seen, self._connect), _reloaded)
 
     def _send(self, attempt: Attempt, container: Container) -> None:
         assert attempt.process

@@ -116,6 +116,7 @@ class Details(_Answer):
     state: RunState
     config: Config
     host_config: HostConfig
+    created: str = ""
     image: str = ""
     path: str = ""
     args: tuple[str, ...] = ()

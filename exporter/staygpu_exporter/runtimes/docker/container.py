@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Iterator, Mapping
 
 from staygpu_exporter.engines.catalog import engine_named, engine_of, is_set_to_the_cpu, names_a_server, only_waits
@@ -13,7 +14,7 @@ from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes.docker.answers import Details, DeviceRequest, Network
 from staygpu_exporter.runtimes.docker.api import why_no_start
 from staygpu_exporter.runtimes.labels import doubtful_value
-from staygpu_exporter.text import NANOSECONDS, stamp_ns
+from staygpu_exporter.text import NANOSECONDS, stamp_ns, stamp_seconds
 
 _OTHER_GPUS = ("/dev/kfd", "/dev/dri", "/dev/dxg", "amd.com/gpu", "intel.com/gpu")
 _NVIDIA_DRIVERS = ("nvidia", "nvidia.cdi", "nvidia.runtime-hook")
@@ -21,6 +22,7 @@ _NVIDIA_CAPABILITIES = {"gpu", "nvidia", "compute", "compat32", "graphics", "uti
 _GPU_IN_AN_ERROR = re.compile(
     r"nvidia-c(?:ontainer|di|tk)|nvml error|CDI device|could not select device driver|/dev/nvidia|nvidia-persistenced"
 )
+_LEFT_OVER_AFTER = 86400  # a first start that failed so long ago was given up
 _OWNERS = {
     "com.docker.swarm.task.id": "Swarm owns it and would fight a restart; run `docker service update --force`",
     "io.kubernetes.pod.name": "the kubelet owns it; run staygpu in its pod instead",
@@ -132,6 +134,9 @@ def read_container(
 def _start_error(details: Details) -> str | None:
     """Docker's restart policy does not try a failed start again."""
     state, is_meant_to_run = details.state, details.host_config.restart_policy.name in ("always", "unless-stopped")
+    has_never_run = (stamp_ns(state.started_at) or 0) <= 0
+    if has_never_run and time.time() - (stamp_seconds(details.created) or 0) > _LEFT_OVER_AFTER:
+        return None
     is_about_the_gpu = _GPU_IN_AN_ERROR.search(state.error[:4096])
     return why_no_start(state.error) if is_meant_to_run and is_about_the_gpu and not state.running else None
 
