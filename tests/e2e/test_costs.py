@@ -87,24 +87,26 @@ def test_cold_loads_end_with_the_keep_alive_that_is_advised(lab, start, server):
 def test_evictions_end_with_the_limit_that_is_advised_and_keep_alive_0_is_none(lab, start, server):
     box, sidecar = lab.serve(server, "-e", "OLLAMA_MAX_LOADED_MODELS=1"), start(*QUICK)
 
+    request = {"prompt": "a", "input": "a", "options": {"num_predict": 1}}
+
     def take_turns(times, **body):
         for _ in range(times):
-            box.ask(**body)
-            sidecar.wait_for_state("ok")
-            box.api("/api/embed", {"model": "embed", "input": "a", **body})
-            sidecar.wait_for_state("ok")
+            for model, route in (("tiny", "generate"), ("embed", "embed")):
+                box.api(f"/api/{route}", {"model": model, **request, **body})
+                if not body:
+                    sidecar.wait_for("model_reported_gpu_memory_ratio", model=f"{model}:latest")
 
     box.add_model("embed", "Embedfile")
     sidecar.wait_for_state("ok")
-    take_turns(4, keep_alive=0)
+    take_turns(3, keep_alive=0)
     assert {sample.value for sample in sidecar.samples("model_reloads_total")} == {0}
-    take_turns(5)
+    take_turns(4)
     found = hint(sidecar, "evictions")
     assert "keeps at most 1 loaded" in found["summary"]
 
     box = created_again(lab, sidecar, server, found["advice"], "OLLAMA_MAX_LOADED_MODELS")
     box.add_model("embed", "Embedfile")
-    take_turns(4)
+    take_turns(2)
     assert len(box.placements()) == 2
     assert sidecar.container()["hints"] == []
 

@@ -42,7 +42,8 @@ def explain_load(
     if where in (*ON_GPU, Placement.UNKNOWN) or (where is Placement.CPU and requested):
         return None
     if loading.shortage:
-        return shortage_fault(loading, loading.shortage, run.card_sizes)
+        spill = _context_spill(engine, run, loading) if where is Placement.CPU else None
+        return spill or shortage_fault(loading, loading.shortage, run.card_sizes)
     if where is Placement.FAILED:
         if loading.error and isinstance(loading.error.fact, facts.CudaError | facts.GpuError):
             return explain_error(engine, run, loading.error)
@@ -84,13 +85,18 @@ def _why_on_the_cpu(engine: Engine, run: LoggedRun, loading: Loading, evidence: 
     # Ollama's own engine plans no layers for a card that is gone, just as for one that is full.
     may_be_gone = loading.no_gpu or (run.refresh_failed and not loading.cuda_ready)
     if (none_fitted or loading.did_not_fit) and not may_be_gone:
-        if (spill := misfit(engine, loading, run.cards_size)) and spill.cause is Cause.CONTEXT_TOO_LARGE:
+        if spill := _context_spill(engine, run, loading):
             return spill
         need = need_of(loading)
         weights_fit = need and need.weights < (loading.free or 0) < need.total
         return shortage_fault(loading, evidence, run.card_sizes, f"It needs {need}." if weights_fit else "")
     unused = "It had found one earlier, but this load did not use it."
     return run.loss or replace(fault_of(Cause.NO_GPU, evidence, unused, Advice.GPU_WENT_UNUSED), worth_a_restart=True)
+
+
+def _context_spill(engine: Engine, run: LoggedRun, loading: Loading) -> Fault | None:
+    found = misfit(engine, loading, run.cards_size)
+    return found if found and found.cause is Cause.CONTEXT_TOO_LARGE else None
 
 
 def _without_a_known_gpu(engine: Engine, loading: Loading, evidence: LogEntry) -> Fault:

@@ -60,9 +60,10 @@ def need_of(loading: Loading) -> Need | None:
         weights=weights, cache=cache, graph=graph, reserve=engine.reserve, fixed_cache=min(states + windows, cache)
     )
     if loading.projected and loading.missing:  # mapped weights are no measure, since their buffer may span the file
+        graph = max(min(graph, loading.projected.need - cache - weights), 0)  # a split model's graph is larger
         weights = max(loading.projected.need - cache - graph, 0)
         reserve = loading.projected.free + loading.missing - loading.projected.need
-        return replace(need, weights=weights, reserve=max(reserve, 0))
+        return replace(need, weights=weights, graph=graph, reserve=max(reserve, 0))
     # What the server's estimate has beyond those is a projector or a margin, unless the graph was not logged.
     beyond = max((loading.plan.required or 0) - need.total, 0)
     need = replace(need, reserve=need.reserve + loading.plan.overhead)

@@ -26,7 +26,7 @@ def decide_kill(seen: Assessment, fault: Fault, situation: Situation, limits: Li
 
 
 def failed_kill(seen: Assessment, fault: Fault, situation: Situation) -> Attempt | None:
-    """One of this very process or, for a hang, a recent one in this run, if its model could not be loaded afterwards."""
+    """One of this very process or, for a hang, a recent one in this run after which the model did not load."""
     for old in situation.kills.attempts[-1:] if fault.cause is Cause.SERVER_STUCK else situation.kills.attempts:
         is_recent = situation.now - (old.ended or 0) < _FAILURE_MATTERS_FOR
         is_about_it = old.process == fault.process or (old.run == seen.container.run and old.models and is_recent)
