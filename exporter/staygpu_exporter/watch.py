@@ -71,6 +71,9 @@ class Watch:
                 self.schedule.running.discard(Job.POLL)
                 self.schedule.polled_at = reading.at
                 observed.add_api(reading, skew)
+                if tally := next((model.tally for model in reading.models or () if model.tally), None):
+                    self.counts = self.counts.copy()
+                    observed.traffic.add_tally(tally, self.counts, reading.at)
             case readings.ActivityReading():
                 self.schedule.running.discard(Job.SAMPLE)
                 observed.add_sample(reading)

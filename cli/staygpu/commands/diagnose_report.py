@@ -104,11 +104,9 @@ def _verdict(diagnosis: Diagnosis) -> str:
         return " ".join([*(MEANING[cause] for cause in causes), _AT_THE_END[diagnosis.state]])
     if diagnosis.cpu_only:
         return "The server is set up to use the CPU only, by CUDA_VISIBLE_DEVICES=-1 or OLLAMA_LLM_LIBRARY=cpu."
-    if not placements:
-        return "The server found its GPU. The log shows no finished model load."
     said = "Each model went to the GPU, or to the CPU by request."
     if Placement.PARTIAL in placements:
-        said += " One that is partly on the CPU is slower: free more VRAM, or use a smaller model or context."
+        said += " One is partly on the CPU, by request or as it is larger than the card, and so is slower."
     if Placement.CPU in placements and diagnosis.engine and diagnosis.engine.is_runner:
         said += " Older builds of llama-server use the CPU unless they are given `-ngl 99`."
     return said

@@ -134,6 +134,7 @@ def _missed_for_another_reason(view: View) -> Iterator[Fault]:
 
 DETECTORS: tuple[Callable[[View], Iterator[Fault]], ...] = (
     hangs.stuck,
+    hangs.stuck_by_its_own_counters,
     _lost_access,
     _left_behind_by_a_loss,
     _left_behind_by_an_unseen_loss,

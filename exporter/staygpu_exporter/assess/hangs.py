@@ -47,6 +47,22 @@ def stuck(view: View) -> Iterator[Fault]:
             return
 
 
+def stuck_by_its_own_counters(view: View) -> Iterator[Fault]:
+    """Its workers must be idle too, since a first request can compile kernels for minutes."""
+    observed, work, patience = view.observed, view.observed.work, view.observed.settings.stuck_after
+    since = max(observed.traffic.progressed_at, work.workers_computed_at, work.card_loaded_at)
+    if patience and observed.traffic.tally and work.server and min(observed.served.at, work.at) - since >= patience:
+        proof = "its own counters stand still, and neither its workers nor its card do anything"
+        yield Fault(
+            cause=Cause.SERVER_STUCK,
+            detail=f"For {duration_text(patience)} or more, a request has waited while {proof}.",
+            remedy=Remedy.RESTART,
+            models=tuple(model.name for model in view.models),
+            stops_everything=True,
+            proof=proof,
+        )
+
+
 def leaked(view: View) -> Iterator[Fault]:
     observed, patience = view.observed, view.observed.settings.stuck_after
     for part in (part for part in observed.work.parts.values() if part.process.role is Role.ORPHAN):
@@ -91,6 +107,10 @@ def _signs(view: View) -> Iterator[tuple[float, str]]:
             yield since, f"A request is waiting while {_name_of(part, view)} {symptom}."
     if work.server and work.server.process.is_stopped:
         yield now, "The server's process is stopped by a signal."
+    still_since = observed.traffic.progressed_at
+    is_silent_work = max(work.card_loaded_at, work.workers_computed_at) > served.at - 2 * observed.settings.interval
+    if observed.traffic.tally and served.at - still_since > (patience if is_silent_work else 0):
+        yield still_since, "A request is open, but the server's own counters stand still."
     if served.unanswered_since and served.problem:
         yield served.unanswered_since, "The server accepts connections, but does not answer."
     answered_at = now if observed.log_problem(now) else observed.traffic.last_request_at

@@ -121,6 +121,8 @@ class Schedule:
             gaps.append(_LEAST_GAP)
         if (server := observed.work.server) and server.process.is_stopped and not served.failures:
             gaps.append(_LEAST_GAP)
+        if observed.traffic.tally:  # no line of its log tells of a request
+            gaps.append(2 * observed.settings.interval)
         if served.failures:
             gaps.append(pause_after(served.failures, first=0.5, longest=30))
         # Past its expiry, a model is busy or about to go.

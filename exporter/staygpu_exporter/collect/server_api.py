@@ -35,6 +35,8 @@ class ServerApi:
         if status != 200:
             said = plain(answer[:2000].decode(errors="replace"), 160)
             raise _ERRORS.get(status, SourceError)(f"{where} gave {status}: {said}")
+        if path == "/metrics":
+            return answer.decode(errors="replace")
         try:
             return json.loads(answer)
         except (ValueError, RecursionError) as error:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from staygpu_exporter.diagnose.wrapping import join_broken_records
 from staygpu_exporter.logs.lines import whole_lines
 from staygpu_exporter.logs.scanner import unescape
 
@@ -44,7 +45,7 @@ _REWRITES: tuple[tuple[str, re.Pattern[str], Any], ...] = tuple(
 
 def unpaste(texts: Iterator[str]) -> Iterator[str]:
     """Blocks of whole lines, as the server wrote them."""
-    return map(_rewrite, whole_lines(map(_Unwrapper().unwrap, whole_lines(texts))))
+    return map(join_broken_records, map(_rewrite, whole_lines(map(_Unwrapper().unwrap, whole_lines(texts)))))
 
 
 class _Unwrapper:

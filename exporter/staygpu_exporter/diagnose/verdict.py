@@ -34,10 +34,13 @@ _OF_A_SERVER = re.compile(
     r"source=\w+\.go:|\w\.go:\d+: [A-Z]{4}|llama_model_loader: |llm_load_|ggml_\w{1,80}+: |print_info: |srv +\w+: "
 )
 _FAILED_REQUEST = re.compile(r"\| 500 \|[^\n]{0,80}POST +\"/(?:api/(?:chat|gen|embed)|v1/)")
+_FROM_A_NATIVE_OLLAMA = (
+    " For Ollama as a service, that is `journalctl -u ollama -b > server.log`."
+    r" Its app keeps its server.log in %LOCALAPPDATA%\Ollama or ~/.ollama/logs."
+)
 _COLLECT = (
-    "Collect both of the server's streams, from its start through a model load: "
-    "`docker logs NAME > server.log 2>&1`, or for a service `journalctl -u ollama -b > server.log`. "
-    r"Ollama's app keeps its server.log in %LOCALAPPDATA%\Ollama or ~/.ollama/logs."
+    "Collect both of the server's streams, from its start through a model load: `docker logs NAME > server.log 2>&1`."
+    + _FROM_A_NATIVE_OLLAMA
 )
 
 
@@ -180,6 +183,8 @@ class _Reader:
             self._note(log.end(), log)
             self._note(list(self._costs[log].faults()), log)
         collect = None if self._faults else self._what_is_missing()
+        if collect and self._log.engine.is_known and not self._log.engine.searches_at_start:
+            collect = collect.replace(_FROM_A_NATIVE_OLLAMA, "")
         log = min(logs, key=lambda log: WORST_FIRST.index(_state(log)))
         state = State.UNKNOWN if collect else _state(log)
         costs = self._costs.values()
@@ -220,14 +225,16 @@ class _Reader:
             return f"The log ends during a model's load. {_COLLECT}"
         if not self._loads and (problem := self._log.run.discovery_problem) and self._log.run.left_out_an_nvidia_card:
             return f"The search for GPUs had trouble on line {problem.line}, and no load shows the effect. {_COLLECT}"
-        if self._loads or self._saw_gpu or (self._log.cpu_only and self._log.run.gpuless):
+        if self._loads or (self._log.cpu_only and self._log.run.gpuless):
             return None
+        if self._saw_gpu:
+            return f"The server found its GPU, but the log shows no load of a model. {_COLLECT}"
         if self._saw_more:
             return f"The log shows neither the search for GPUs nor where a model was loaded. {_COLLECT}"
         if self._saw_access:
             return f"The log has only access lines, so standard error was probably not saved. {_COLLECT}"
         return (
-            f"No line of Ollama, llama-server or Model Runner was found, and no GPU error of another program. "
+            f"No line of a known server was found, and no GPU error of another program. "
             f"If this is a zip or 7z archive, unpack it first. {_COLLECT}"
         )
 
@@ -242,4 +249,4 @@ def _state(log: ServerLog) -> State:
     if run.loss and not log.cpu_only:
         return State.FALLBACK if run.fell_back else State.AT_RISK
     lasting = any(not log.cpu_only or fault.cause not in OF_THE_CARD for fault in run.faults.values())
-    return State.DEGRADED if lasting or (run.gpuless and not log.cpu_only) else State.OK
+    return State.DEGRADED if lasting or (run.gpuless and not (log.cpu_only or run.wanted_only_the_cpu)) else State.OK

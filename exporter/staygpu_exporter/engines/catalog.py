@@ -5,14 +5,21 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import chain
 
-from staygpu_exporter.engines import llama_server, model_runner, ollama
+from staygpu_exporter.engines import llama_server, llama_swap, model_runner, ollama, vllm
 from staygpu_exporter.engines.generic import GENERIC
 from staygpu_exporter.engines.ggml.rules import MODEL_METADATA, RULES
 from staygpu_exporter.logs.scanner import Scanner
 from staygpu_exporter.model.engine import Engine, Environment
 from staygpu_exporter.model.rules import Rule
 
-ENGINES: tuple[Engine, ...] = (ollama.ENGINE, llama_server.ENGINE, model_runner.ENGINE, GENERIC)
+ENGINES: tuple[Engine, ...] = (
+    ollama.ENGINE,
+    llama_server.ENGINE,
+    model_runner.ENGINE,
+    llama_swap.ENGINE,
+    vllm.ENGINE,
+    GENERIC,
+)
 _WAITS = re.compile(r"(?:(?:\S*/)?(?:ba)?sh -c )?(?:\S*/)?(?:sleep|tail|cat)(?: [^;&|\n]*)?")
 
 

@@ -33,11 +33,12 @@ _CODES = {
     999: ("unknown error", Cause.DRIVER_FAULT),
 }
 
+UNAVAILABLE = 46
 _UPGRADED = "If the driver was upgraded since the last boot, reboot the host$not_first."
 # Where a code allows better advice than its cause does. `explain.advice` fills in the $words.
 CURES = {
     34: "It loaded CUDA's stub library, which is only for building. Take the `stubs` directory out of LD_LIBRARY_PATH.",
-    46: "Another process holds the card in exclusive mode, or the card has failed. `nvidia-smi -q -d COMPUTE` shows "
+    UNAVAILABLE: "Another process holds the card in exclusive mode, or the card has failed. `nvidia-smi -q -d COMPUTE` shows "
     "the mode, and `sudo nvidia-smi -c DEFAULT` resets it.",
     101: "Correct or remove CUDA_VISIBLE_DEVICES$recreate. `nvidia-smi -L` lists the cards.",
     214: "The card's memory has failed. Reboot, and check `nvidia-smi -q -d ECC`.",
@@ -47,6 +48,7 @@ CURES = {
     702: "The card also drives a display, whose watchdog ends long work. Use smaller batches, or another card.",
     802: "Cards with NVSwitch need NVIDIA's Fabric Manager, in the driver's exact version. Install it on the host, and "
     "run `sudo systemctl enable --now nvidia-fabricmanager`.",
+    999: "$stale_cdi$broken_driver",
     803: f"{_UPGRADED} Otherwise take the `compat` directory out of LD_LIBRARY_PATH.",
     804: f"{_UPGRADED} Otherwise install a newer driver: only data-centre cards run a CUDA newer than theirs.",
 }

@@ -35,6 +35,12 @@ def _by_text(start: str, sample: str) -> Line:
     return Line(start + cuda.TEXT, lambda text: facts.CudaError(cuda.code_of(text)), sample)
 
 
+def _context_did_not_fit(fitting: int) -> facts.Fact:
+    step = f"Set `--max-model-len {fitting}`, which it says would fit," if fitting else "Lower `--max-model-len`,"
+    cure = f"{step} or raise `--gpu-memory-utilization`."
+    return facts.GpuError(Cause.CONTEXT_TOO_LARGE, cure=cure, fitting_context=fitting or None)
+
+
 _ONNX_RUNTIME: tuple[Rule, ...] = (
     Line(
         r"Loading [\w -]{1,30} model '([^'\n]{1,200})' to memory",  # Immich
@@ -101,12 +107,11 @@ _PYTORCH: tuple[Rule, ...] = (
         "with CUDA capability sm_120 is not compatible with the current PyTorch installation.",
     ),
     _error("Failed to infer device type", Cause.NO_GPU, "RuntimeError: Failed to infer device type", None),  # vLLM
-    _error(
-        r"KV cache (?:\(\d{1,9}\)\. Try increasing|is needed, which is larger than the available)",  # vLLM
-        Cause.CONTEXT_TOO_LARGE,
+    Line(
+        r"KV cache (?:\((\d{1,9})\)\. Try increasing|is needed, which is larger than the available"  # vLLM
+        r"(?:[^\n]{0,120}? maximum model length is (\d{1,9}))?)",
+        lambda stored, estimated: _context_did_not_fit(int(stored or estimated or 0)),
         "the maximum number of tokens that can be stored in KV cache (7344). Try increasing",
-        None,
-        "Lower `--max-model-len`, or raise `--gpu-memory-utilization`.",
     ),
     _error(
         r"Free memory on device [^\n]{1,60}? on startup is less than desired",  # vLLM

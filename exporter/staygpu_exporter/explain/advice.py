@@ -56,6 +56,8 @@ _PARTICULAR = {
     Advice.MOVE_COULD_NOT_UNLOAD: (
         "The server did not unload it, most likely because requests kept it busy. Stop its clients until it is moved."
     ),
+    Advice.STALE_FREE_FIGURE: "The server reads the card's free memory anew at its start. If it repeats, update it.",
+    Advice.ROOT_ERROR: "Correct what that error names. It is the root cause, and the errors after it only follow from it.",
     Advice.WAS_KILLED: (
         "Look for `Out of memory` in $system_log. If it is there, free some RAM, raise any memory limit of the server, "
         "or use a smaller model or context."
@@ -88,6 +90,11 @@ _STALE_CDI = (
     "The driver answers, so the CDI file may be older than the driver's last load. On the host, write it anew with "
     "`sudo nvidia-ctk cdi generate --output=FILE`, where FILE is each nvidia.yaml in /etc/cdi and /var/run/cdi. Then "
     "start the container again. If that does not help: "
+)
+_CDI_IF_ANY = (
+    "If this is a container with a CDI device, and `nvidia-smi` works on the host, the CDI file may be older than the "
+    "driver's last load: write it anew with `sudo nvidia-ctk cdi generate --output=FILE`, where FILE is each "
+    "nvidia.yaml in /etc/cdi and /var/run/cdi. If not: "
 )
 _ANY_INSTALLATION = {
     Cause.GPU_ACCESS_LOST: (
@@ -134,7 +141,8 @@ def tailor(fault: Fault, installation: Installation, container: str = "NAME") ->
     advice = fault.advice or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
     if fault.particular and not (general and fault.particular in (Advice.GRAPH_TOO_BIG, Advice.BAD_ESTIMATE)):
         advice = _PARTICULAR[fault.particular]
-    advice = Template(advice).safe_substitute(_words(installation) | _commands(installation, container))
+    words = _words(installation) | _commands(installation, container)
+    advice = Template(Template(advice).safe_substitute(words)).safe_substitute(words)  # a word may hold others
     return replace(fault, advice=advice, restart_step=_restart_step(installation, container))
 
 
@@ -186,6 +194,8 @@ def _words(installation: Installation) -> dict[str, str]:
     reinstall = {"container": image, None: f"{image} or, outside a container, {package}"}
     logs = {"windows": "the Event Viewer", "mac": "the Console app"}
     return {
+        "broken_driver": _driver_fault(installation),
+        "stale_cdi": _CDI_IF_ANY * (is_contained and installation.cdi_may_be_stale is None and not installation.wsl),
         "driver": "macOS" if installation.install == "mac" else "the GPU's driver",
         "gpu_request": _GPU_REQUESTS[installation.runtime],
         "monitor": "`nvidia-smi` on the host" if is_nvidia else monitor,
@@ -267,7 +277,7 @@ def _driver_fault(installation: Installation) -> str:
         return "Run `wsl --shutdown` in Windows. If it returns, update the GPU's driver in Windows, and reboot."
     if installation.vendor not in ("nvidia", None) or installation.install in ("windows", "mac"):
         return "Reboot. If it returns, read $system_log, and update $driver."
-    return _STALE_CDI * installation.cdi_may_be_stale + (
+    return _STALE_CDI * bool(installation.cdi_may_be_stale) + (
         "On the host, check `nvidia-smi` and `sudo dmesg | grep -i nvrm`. After a suspend, stop whatever uses the GPU "
         "and run `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`. Otherwise reboot. A restart alone will not help."
     )

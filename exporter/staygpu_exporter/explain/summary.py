@@ -33,7 +33,7 @@ def _what_is_unknown(seen: Assessment) -> str:
             return f"The server lists {listed(ended)}, but its runner has ended. The next request loads it again."
         case BlindSpot.PLACEMENT if seen.sources.get("api"):
             return f"Cannot tell whether all of {names} is on the GPU. For that, staygpu needs its API (--api-url)."
-        case BlindSpot.WISH if not seen.container.engine.logs_loads:
+        case BlindSpot.WISH if not (seen.container.engine.logs_loads or seen.container.engine.api):
             return f"{names} is on the CPU. If that is on purpose, start it with `-ngl 0`, which staygpu can see."
         case BlindSpot.MODELS:
             return "Cannot tell which models it has loaded. For that, staygpu needs its API (--api-url)."

@@ -8,6 +8,7 @@ from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.readings import Runner
+from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.work import Process, ProcessId, Role, Vitals
 
 _MOST_PROCESSES = 64
@@ -46,7 +47,16 @@ def read_family(pids: Sequence[int], container: Container) -> tuple[list[Runner]
                 port=container.api_port if role is Role.SERVER else ports[pid],
             )
             processes.append(process)
-    return runners, Vitals(tuple(processes), *(_traffic(processes[0].id.pid) if processes else ()))
+    vitals = Vitals(tuple(processes), *(_traffic(processes[0].id.pid) if processes else ()))
+    return _with_workers(server, pids, vitals) if engine.has_workers and server else (runners, vitals)
+
+
+def _with_workers(server: int, pids: Sequence[int], vitals: Vitals) -> tuple[list[Runner], Vitals]:
+    """The server stands for them all as one runner."""
+    stats = {pid: stat for pid in pids if (stat := stat_of(pid))}
+    own, workers = stats.pop(server, None), tuple(stats)
+    runners = [Runner(server, own.started_at, RunnerArguments(), workers=workers)] if own else []
+    return runners, replace(vitals, workers_cpu_seconds=sum(stat.cpu_seconds for stat in stats.values()))
 
 
 def _is_a_server(command: str, engine: Engine) -> bool:

@@ -1,5 +1,6 @@
 """Picks the fault behind a load or an error, in the light of what the run has shown so far."""
 
+from staygpu_exporter.engines import cuda
 from staygpu_exporter.interpret.fit import misfit, need_of
 from staygpu_exporter.interpret.load import Loading
 from staygpu_exporter.interpret.log_faults import error_fault, failure_fault, fault_of, shortage_fault
@@ -16,6 +17,7 @@ _LOST_OR_NEVER_HAD = (
     "CUDA found no device, and the log does not show whether the server had one at its start. If it had, the GPU was "
     "lost: `staygpu doctor` can tell."
 )
+_ABOUT = 0.75
 _ROOM_FOR_A_LAYER = 1.5 * GIB  # llama-server leaves 1 GiB free by itself
 
 
@@ -28,6 +30,39 @@ def chose_the_cpu(engine: Engine, loading: Loading) -> bool:
 
 
 def explain_load(
+    engine: Engine, run: LoggedRun, loading: Loading, where: Placement, last: LogEntry, *, requested: bool
+) -> Fault | None:
+    found = _explain_load(engine, run, loading, where, last, requested=requested)
+    if found and found.particular is Advice.CARD_IS_HELD and _free_figure_is_stale(run, loading):
+        detail = "The server could not read the card's free memory, and still counted a model that it had unloaded."
+        return replace(found, detail=detail, particular=Advice.STALE_FREE_FIGURE, worth_a_restart=True)
+    return found or (_wrong_gpu(run, loading) if where in ON_GPU else None)
+
+
+def _free_figure_is_stale(run: LoggedRun, loading: Loading) -> bool:
+    """What seems to be held is about as much as its own last model took."""
+    own = run.latest_load.need if run.latest_load and run.latest_load.placement in ON_GPU else None
+    held = run.cards_size - (loading.free or 0)
+    return bool(run.refresh_failed and own and _ABOUT * own <= held <= own / _ABOUT)
+
+
+def _wrong_gpu(run: LoggedRun, loading: Loading) -> Fault | None:
+    used = {card.name for device, card in loading.cards.items() if device in loading.weights}
+    integrated, need = {gpu.name for gpu in run.gpus if gpu.integrated}, need_of(loading)
+    taken = {name for load in run.loads.values() for name in load.cards}
+    idle = (gpu for gpu in run.gpus if not gpu.integrated and gpu.name not in taken)
+    if not (used and need and used <= integrated) or not (
+        card := next((g for g in idle if need.total <= (g.total or 0)), None)
+    ):
+        return None
+    detail = f"It went to the {min(used)}, and the {card.name} would hold it."
+    step = (
+        "Set GGML_VK_VISIBLE_DEVICES to that card's number alone" if card.library == "vulkan" else "Set OLLAMA_VULKAN=0"
+    )
+    return fault_of(Cause.WRONG_GPU, loading.offloaded_entry, detail, f"{step}$recreate.")
+
+
+def _explain_load(
     engine: Engine, run: LoggedRun, loading: Loading, where: Placement, last: LogEntry, *, requested: bool
 ) -> Fault | None:
     if loading.init_failure and not requested:
@@ -122,6 +157,8 @@ def _explain_no_gpu(loading: Loading, evidence: LogEntry) -> Fault:
 def explain_error(engine: Engine, run: LoggedRun, entry: LogEntry) -> Fault:
     """Other programs log no start, so "no device" may be a loss though no earlier line shows the GPU at work."""
     found = error_fault(entry, had_cuda=run.had_cuda)
+    if run.has_crashed_in_cuda and getattr(entry.fact, "code", None) == cuda.UNAVAILABLE:
+        return replace(found, advice="")  # the card has failed, and nobody holds it in exclusive mode
     is_from_cuda = not isinstance(entry.fact, facts.GpuError)
     if not engine.runs_llama_cpp and is_from_cuda and found.cause is Cause.NO_GPU:
         detail = f"{found.detail} A container that has lost its GPU gets the same error."

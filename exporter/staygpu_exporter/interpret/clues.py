@@ -20,7 +20,7 @@ _INSTALLS: dict[Install, re.Pattern[str]] = {
     "service": re.compile(r"/usr/share/ollama|/var/lib/ollama"),
     "container": re.compile(r"/root/\.ollama"),
 }
-_WITH_PATHS = (facts.Configured, facts.LoadBegan, facts.DiscoveryProblem)
+_WITH_PATHS = (facts.Configured, facts.LoadBegan, facts.DiscoveryProblem, facts.LoadFailed)
 
 
 def with_clues(installation: Installation, entry: LogEntry) -> Installation:
@@ -32,7 +32,7 @@ def with_clues(installation: Installation, entry: LogEntry) -> Installation:
         return replace(installation, install="mac")
     if isinstance(fact, facts.RunsAsAService):
         return replace(installation, install="service")
-    if isinstance(fact, _WITH_PATHS):
+    if isinstance(fact, _WITH_PATHS) or type(fact) is facts.Fact:
         shown = (kind for kind, path in _INSTALLS.items() if path.search(entry.text))
         wsl = installation.wsl or "/usr/lib/wsl" in entry.text
         return replace(installation, install=installation.install or next(shown, None), wsl=wsl)

@@ -70,6 +70,10 @@ def need_of(loading: Loading) -> Need | None:
     return replace(need, reserve=need.reserve + beyond) if graph else replace(need, graph=beyond)
 
 
+def is_about_full(need: Need | None, free: int | None) -> bool:
+    return need is not None and free is not None and need.total >= free * _ROUNDING
+
+
 def largest_context(loading: Loading) -> int | None:
     """For one slot, and rounded down."""
     need, layers = need_of(loading), loading.layers
@@ -100,7 +104,7 @@ def misfit(engine: Engine, loading: Loading, cards_size: int) -> Fault | None:
     fitting = largest_context(loading)
     if not (context and fitting and fitting < context and context * slots > USUAL_CONTEXT):
         return None
-    if fitting * slots < _LEAST_TOKENS or need.total < free * _ROUNDING:
+    if fitting * slots < _LEAST_TOKENS or not is_about_full(need, free):
         return None
     asked = f"a context of {context} tokens" + (f" in each of {slots} slots" if slots > 1 else "")
     detail = f"With {asked}, it needs {need}. Only {size_text(free)} was free."

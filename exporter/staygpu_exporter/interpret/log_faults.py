@@ -46,7 +46,9 @@ def error_fault(entry: LogEntry, *, had_cuda: bool) -> Fault:
     """For an error of the GPU's own libraries."""
     fact = entry.fact
     if isinstance(fact, facts.GpuError):
-        return replace(fault_of(fact.cause, entry, fact.detail, fact.cure), doubt=fact.doubt)
+        return replace(
+            fault_of(fact.cause, entry, fact.detail, fact.cure), doubt=fact.doubt, fitting_context=fact.fitting_context
+        )
     if isinstance(fact, facts.ContextError) and fact.repeats:
         first = entry._replace(text=entry.text.partition("time=")[0])
         return replace(fault_of(Cause.GPU_ACCESS_LOST, first), repeats=fact.repeats)

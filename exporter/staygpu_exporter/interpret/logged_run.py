@@ -23,6 +23,9 @@ class LoggedRun(Struct, kw_only=True):
     only_cpu_runners: LogEntry | None = None
     card_sizes: dict[str, int] = {}  # by name
     cards_size: int = 0  # of them all
+    gpus: list[facts.GpuDiscovered] = []
+    has_crashed_in_cuda: bool = False
+    ended_by_a_reboot: bool = False
     default_context: int | None = None
     discovery_problem: Fault | None = None
     left_out_an_nvidia_card: bool = False
@@ -41,6 +44,7 @@ class LoggedRun(Struct, kw_only=True):
         self.discovered_gpu, self.had_gpu, self.had_cuda = True, True, self.had_cuda or gpu.cuda
         self.discovered_a_card |= not gpu.integrated
         if gpu.total and len(self.card_sizes) < MOST_DEVICES:
+            self.gpus = [*self.gpus, gpu][:MOST_DEVICES]
             self.cards_size += gpu.total
             self.card_sizes[gpu.name] = gpu.total
 
@@ -64,6 +68,10 @@ class LoggedRun(Struct, kw_only=True):
     @property
     def settled_for_an_integrated_gpu(self) -> bool:
         return self.left_out_an_nvidia_card and self.discovered_gpu and not self.discovered_a_card
+
+    @property
+    def wanted_only_the_cpu(self) -> bool:
+        return bool(self.loads) and all(load.cpu_requested for load in self.loads.values())
 
     @property
     def latest_load(self) -> Load | None:

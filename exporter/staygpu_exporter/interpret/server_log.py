@@ -6,16 +6,17 @@
 import re
 from typing import TypeVar
 
+from staygpu_exporter.engines import cuda
 from staygpu_exporter.interpret import causes
 from staygpu_exporter.interpret.clues import with_clues
-from staygpu_exporter.interpret.fit import largest_context, misfit, need_of
+from staygpu_exporter.interpret.fit import is_about_full, largest_context, misfit, need_of
 from staygpu_exporter.interpret.load import Load, Loading
 from staygpu_exporter.interpret.log_faults import failure_fault, fault_of, shortage_fault
 from staygpu_exporter.interpret.logged_run import LoggedRun
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import LogEntry
-from staygpu_exporter.model.fault import CARD_UNUSABLE, Cause, Fault
+from staygpu_exporter.model.fault import CARD_UNUSABLE, Advice, Cause, Fault
 from staygpu_exporter.model.installation import Installation
 from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
@@ -54,6 +55,7 @@ class ServerLog:
         self._child: str | None = None
         self._error_is_told = False  # a runner's end is logged several times over
         self._stray_complaint: LogEntry | None = None  # of a load whose start and end the log does not show
+        self._root_error: Fault | None = None  # until a rule knows it, or the engine has ended
         self._events: list[LogEvent] = []
 
     @property
@@ -164,10 +166,21 @@ class ServerLog:
                 self._explain_the_crash(entry)
             case facts.LoadAbandoned():
                 self.loading, self._error_is_told = None, True
+                self._tell_the_root_error()
+            case facts.RootError() if not self._root_error:
+                self._root_error = replace(
+                    fault_of(Cause.RUNNER_CRASH, entry, cure=Advice.ROOT_ERROR), evidence=fact.error
+                )
+            case facts.HostRebooted():
+                run.ended_by_a_reboot = True
+
+    def _tell_the_root_error(self) -> None:
+        if self._root_error:
+            self._tell(self._root_error)
 
     def _note_gpu(self, gpu: facts.GpuDiscovered) -> None:
         run, before = self.run, self._gpuless_before
-        if before and before.gpuless and before.settings == run.settings:
+        if before and before.gpuless and before.settings == run.settings and not before.ended_by_a_reboot:
             self._events.append(Revision(before.gpuless, causes.started_too_early(before.gpuless)))
         if run.only_cpu_runners and not run.discovered_gpu and gpu.library in ("cuda", "rocm"):
             self._tell(fault_of(Cause.BACKEND_MISSING, run.only_cpu_runners))
@@ -199,6 +212,7 @@ class ServerLog:
         self._note_cards()
 
     def _end_run(self) -> None:
+        self._tell_the_root_error()
         self._close_load()
         while self.run.other_children:
             self.loading = self.run.other_children.popitem()[1]
@@ -206,6 +220,8 @@ class ServerLog:
         run = self.run
         if run.discovery_problem and (run.settled_for_an_integrated_gpu or not (run.had_gpu or run.gpuless)):
             self._tell(run.discovery_problem)
+        if run.gpuless and run.wanted_only_the_cpu:
+            self._events.append(Revision(run.gpuless, None))
 
     def _add_to_load(self, entry: LogEntry) -> None:
         fact = entry.fact
@@ -268,9 +284,9 @@ class ServerLog:
         requested = loading.cpu_requested or self.cpu_only or causes.chose_the_cpu(self.engine, loading)
         found = causes.explain_load(self.engine, self.run, loading, placement, last, requested=requested)
         need = need_of(loading)
-        has_sizes = need is not None and loading.free is not None
-        is_its_choice = self.engine.is_runner and isinstance(last.fact, facts.LoadFinished)  # -ngl is not logged
-        split_is_explained = loading.layers_requested or has_sizes or is_its_choice
+        lacked_room = loading.did_not_fit or loading.overflowing or is_about_full(need, loading.free)
+        # llama-server does not log its -ngl. If its own sum found room, the split was asked for.
+        split_is_explained = loading.layers_requested or lacked_room or (self.engine.is_runner and loading.projected)
         load = Load(
             model=loading.model,
             title=loading.title,
@@ -308,6 +324,7 @@ class ServerLog:
             run.had_cuda |= placement is Placement.UNKNOWN and bool(loading.arguments) and not self.engine.is_runner
 
     def _runner_died(self, entry: LogEntry) -> None:
+        self.run.has_crashed_in_cuda |= isinstance(entry.fact, facts.CudaError) and entry.fact.code != cuda.UNAVAILABLE
         if self.loading and self.loading.arguments:
             self.loading.error = self.loading.error or entry
             return
@@ -338,6 +355,7 @@ class ServerLog:
         return True
 
     def _tell(self, found: Fault, model: str | None = None) -> None:
+        self._root_error = None
         if self.cpu_only and found.cause in CARD_UNUSABLE:
             return
         self._events.append(found)

@@ -13,9 +13,19 @@ Request = tuple[str, Mapping[str, Any]]  # a path, and the body to post
 
 
 class Call(Protocol):
-    """One request to the server's API: a GET, or a POST of `body`. Returns its JSON, or raises SourceError."""
+    """One request to the server's API: a GET, or a POST of `body`. Returns its JSON, or the text of /metrics."""
 
     def __call__(self, path: str, body: Mapping[str, Any] | None = None, timeout: float = ...) -> Any: ...
+
+
+class Tally(Value, kw_only=True):
+    """A server's own counters for a model, since its start. Each pair is a number and the seconds that it took."""
+
+    open: int  # requests that run or wait
+    requests: tuple[float, float]
+    prompt: tuple[float, float]  # tokens, like the next
+    generated: tuple[float, float]
+    progress: float  # it changes with every step of a request
 
 
 class Served(Value, kw_only=True):
@@ -33,6 +43,7 @@ class Served(Value, kw_only=True):
     permanent: bool = False  # the server loaded it at start, and never will again
     busy: bool = False
     embeds_only: bool = False
+    tally: Tally | None = None
 
 
 class Reload(Value):
@@ -82,6 +93,8 @@ class Engine(Value, kw_only=True, eq=False):
     api: Api | None = None  # without one staygpu cannot tell what a restart would interrupt, and makes none unasked
     runner: Callable[[str], RunnerArguments | None] = lambda _: None  # reads the command of a process that runs a model
     own_runner: str | None = None  # a pattern for the commands that only its server gives, if those can outlive it
+    has_workers: bool = False  # its one model is held by the container's other processes, whatever their commands
+    restarts_only_by_label: bool = False
     serves: Callable[[str], bool] = lambda _: True  # False for the command of a one-off client
     cpu_only: Callable[[str, Environment], bool] = lambda _command, _environment: False
     discovery_script: str | None = None  # for `sh` in a trial container: prints what the server's search for GPUs finds

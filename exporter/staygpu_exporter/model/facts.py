@@ -109,6 +109,17 @@ class GpuError(Fact):
     cure: str = ""
     detail: str = ""
     doubt: str = ""  # where other causes give the same line
+    fitting_context: int | None = None
+
+
+class RootError(Fact):
+    """The exception that ended a Python engine. It is the fault, unless a rule knows its text."""
+
+    error: str
+
+
+class HostRebooted(Fact):
+    pass
 
 
 class RunsAsAService(Fact):

@@ -26,6 +26,7 @@ class Cause(StrEnum):
     START_FAILED = "start_failed"
     SERVER_EXITED = "server_exited"
     MODEL_THRASHING = "model_thrashing"
+    WRONG_GPU = "wrong_gpu"
 
 
 MEANING = {
@@ -46,6 +47,7 @@ MEANING = {
     Cause.RUNNER_LEAKED: "A runner has outlived its server.",
     Cause.START_FAILED: "The container could not start, because its GPU was not ready.",
     Cause.SERVER_EXITED: "The server ended, and nobody had asked it to.",
+    Cause.WRONG_GPU: "A model runs on an integrated GPU, while a faster card is idle.",
     Cause.MODEL_THRASHING: "Clients send different options, and each change loads the model again.",
 }
 # With one of these the server cannot use the card for any model.
@@ -91,6 +93,8 @@ class Advice(Enum):
     MOVE_FOUND_NO_ROOM = auto()
     MOVE_FOUND_NO_GPU = auto()
     MOVE_COULD_NOT_UNLOAD = auto()
+    STALE_FREE_FIGURE = auto()
+    ROOT_ERROR = auto()
     WAS_KILLED = auto()
     MEMORY_LIMIT = auto()
     DRIVER_UPGRADED = auto()

@@ -15,5 +15,5 @@ class Installation(Value, kw_only=True):
     install: Install | None = None
     wsl: bool = False
     runtime: str = "docker"  # of a container: docker, podman or kubernetes
-    cdi_may_be_stale: bool = False  # it has its GPU through CDI, and NVML finds the driver in order
+    cdi_may_be_stale: bool | None = None  # it has its GPU through CDI, and NVML finds the driver in order
     runs_ggml: bool = True  # otherwise options such as num_ctx do not exist

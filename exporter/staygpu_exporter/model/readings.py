@@ -84,6 +84,7 @@ class Runner(Value):
     started_at: float
     arguments: RunnerArguments
     vram: int | None = None  # None where NVML cannot say
+    workers: tuple[int, ...] = ()  # the pids that hold its VRAM, beside its own
     measured_at: float = 0.0  # this and the next are added when readings are folded
     shrank_at: float = 0.0  # when it last gave up much of its VRAM
 

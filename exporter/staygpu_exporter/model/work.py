@@ -37,6 +37,7 @@ class Vitals(Value):
     processes: tuple[Process, ...]
     loopback_bytes: int = 0
     connections: int = 0  # over TCP, in its network namespace
+    workers_cpu_seconds: float = 0.0  # for an engine that has workers
 
 
 class Connections(Value, kw_only=True):

@@ -1,4 +1,4 @@
-"""A run's requests, by its log."""
+"""A run's requests, by its log or its own counters."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +6,9 @@ from typing import NamedTuple
 from staygpu_exporter.engines.gin import read_requests
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.counts import Counts
+from staygpu_exporter.model.engine import Tally
+
+_MOST_AT_ONCE = 100_000
 
 
 class Answers(NamedTuple):
@@ -21,8 +24,23 @@ class Traffic:
     def __init__(self, *, has_access_lines: bool) -> None:
         self._has_access_lines = has_access_lines
         self.last_request_at = self.pull_began_at = self.client_answered_at = 0.0
+        self.tally: Tally | None = None
+        self.progressed_at = 0.0  # by that; a poll without an open request counts too
         self.open_tasks = 0  # by llama-server's lines
         self.tokens_a_second: float | None = None  # of the latest request
+
+    def add_tally(self, new: Tally, counts: Counts, at: float) -> None:
+        """The server gives only sums, so each request since the last poll counts with their mean duration."""
+        old, self.tally = self.tally, new
+        if old is None or not (old.open and new.open) or new.progress != old.progress:
+            self.progressed_at = at
+        if old is None or not 0 < (requests := new.requests[0] - old.requests[0]) <= _MOST_AT_ONCE:
+            return
+        self.last_request_at = at
+        counts.requests = counts.requests.plus([max(new.requests[1] - old.requests[1], 0) / requests] * int(requests))
+        for of_the_prompt, before, after in ((True, old.prompt, new.prompt), (False, old.generated, new.generated)):
+            timing = facts.Timing(of_the_prompt, max(int(after[0] - before[0]), 0), max(after[1] - before[1], 0))
+            self.add(timing, counts, at, lambda _: at)
 
     def add(self, fact: facts.Fact, counts: Counts, at: float, time_of: Callable[[str], float]) -> Answers | None:
         match fact:

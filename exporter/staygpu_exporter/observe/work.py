@@ -8,6 +8,7 @@ from staygpu_exporter.model.readings import CheckReading, Gpu
 from staygpu_exporter.model.work import Connections, Process, ProcessId, Response, Role, Vitals
 
 _IDLE_CORES, _ONE_OR_TWO_TICKS = 0.003, 0.025  # timers and health checks take less, and Docker's least limit is 0.01
+_IDLE_WORKERS = 0.02  # of a core
 _CHECK_BYTES = 1500  # what one check puts on the loopback, at most
 _MOST_CLIENTS = 256
 
@@ -28,6 +29,7 @@ class Work:
         self.parts: dict[ProcessId, Part] = {}
         self.at = self.card_loaded_at = self.talked_at = self.card_worked_at = self._unconnected_at = 0.0
         self.server_left_at = 0.0  # its process was in view, and is no longer
+        self.workers_computed_at = self._workers_cpu_seconds = 0.0
         self.connections = self._loopback_bytes = 0
         self.checked_at, self.sockets = 0.0, Connections()
         self.senders: dict[str, tuple[float, float]] = {}  # the readings between which each connected
@@ -45,6 +47,12 @@ class Work:
             self.talked_at = at
         if not cards or any(card.utilization != 0 for card in cards) or not is_unbroken:
             self.card_worked_at = at
+        if (
+            abs(vitals.workers_cpu_seconds - self._workers_cpu_seconds) > _IDLE_WORKERS * (at - self.at)
+            or not is_unbroken
+        ):
+            self.workers_computed_at = at
+        self._workers_cpu_seconds = vitals.workers_cpu_seconds
         self.card_loaded_at = at if any(card.is_under_load for card in cards) else self.card_loaded_at
         self.senders = self.senders if is_unbroken else {}
         self._unconnected_at = self._unconnected_at if vitals.connections else at

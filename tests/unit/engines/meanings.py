@@ -212,3 +212,16 @@ _GENERIC = {
 }
 
 MEANINGS = _GENERIC | _GGML | _OLLAMA | _LLAMA_SERVER | _MODEL_RUNNER
+MEANINGS |= {
+    "-- Reboot --": means(facts.HostRebooted),
+    "vLLM API server version": means(facts.ServerStarted, version="0.13.0"),
+    "  version 0.23.0": means(facts.ServerStarted, version="0.23.0"),
+    "V1 LLM engine": means(facts.VersionShown, version="0.9.2"),
+    "Starting to load model": means(facts.LoadBegan, arguments=RunnerArguments("acme/helper-8b")),
+    "Model loading took": means(facts.Weights, size=15 * GIB),
+    "Starting vLLM API server": means(facts.LoadFinished),
+    "Could not find nvcc": means(facts.RootError, error="RuntimeError: Could not find nvcc"),
+    "Engine core initialization": means(facts.LoadAbandoned),
+    "llama-swap listening": means(facts.ServerStarted),
+    "ExitError": means(facts.GpuError, cause=Cause.RUNNER_CRASH),
+}

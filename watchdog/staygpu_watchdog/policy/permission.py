@@ -27,6 +27,8 @@ def needs_the_label(seen: Assessment) -> Decision | None:
         why = "It is watched only through --watch all"
     elif container.engine.api is None:
         why = "staygpu cannot ask it what it is doing"
+    elif container.engine.restarts_only_by_label:
+        why = f"It runs {container.engine.name}"
     elif not seen.comes_back_serving:
         why = "Neither its command nor its log shows that it starts the server"
     else:

@@ -11,6 +11,7 @@ from functools import partial
 
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.container import Connect, Container
+from staygpu_exporter.model.engine import Reload
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
@@ -49,6 +50,8 @@ class Kills:
         name, run = seen.container.name, seen.container.run
         needs = (model.need or model.vram or 0 for model in seen.models if model.name in fault.models)
         held_up = as_before_a_hang(model for model in seen.models if model.name in fault.models and model.is_listed)
+        api = seen.container.engine.api
+        held_up = [model for model in held_up if api and api.load_requests(Reload(model.name))]
         kept = (model for model in kept_in(self._journal, run) if model.name in fault.models)
         attempt = Attempt(
             remedy=Remedy.KILL_RUNNER,

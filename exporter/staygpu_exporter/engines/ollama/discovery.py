@@ -138,6 +138,7 @@ def _of(vendor: Vendor | None, cause: Cause, cure: str = "", *, weak: bool = Fal
 
 RULES: tuple[Rule, ...] = (
     Line(rf"INFO server config env=({QUOTED})", _configured, 'routes.go:1187: INFO server config env="map[A:]"'),
+    Line(r"-- (?:Boot [0-9a-f]{32}|Reboot) --", facts.HostRebooted, "-- Reboot --"),  # journalctl's own line
     Line(r"systemd\[1\]: Start(?:ed|ing) [Oo]llama", facts.RunsAsAService, "systemd[1]: Started Ollama Service."),
     Line(r"Warning: GPU support may not", facts.NothingDiscovered, "Warning: GPU support may not enabled, check"),
     Line(

@@ -30,7 +30,8 @@ def join(reading: NvmlReading, owners: Mapping[int, str], families: Mapping[str,
             holders += {(owners[pid], gpu.uuid): size or 0} if pid in owners else {}
 
     def measured(runner: Runner) -> Runner:
-        return replace(runner, vram=vram[runner.pid] or (0 if is_complete and runner.pid not in vram else None))
+        held = [vram[pid] for pid in (runner.pid, *runner.workers) if pid in vram]
+        return replace(runner, vram=sum(held) or (0 if is_complete and not held else None))
 
     def with_vram(vitals: Vitals) -> Vitals:
         return replace(vitals, processes=tuple(replace(each, vram=vram[each.id.pid]) for each in vitals.processes))
