@@ -201,12 +201,8 @@ def test_slow_and_long_work_is_not_stuck(lab, start, server):
 
 def test_nor_is_a_slow_load_a_pull_a_remote_model_or_a_llama_server_that_someone_started(lab, start):
     remotes = ("-e", "OLLAMA_NO_CLOUD=0", "-e", f"OLLAMA_REMOTES={GATEWAY}")
-    lab.script("image", LLAMA_IMAGE)
     box, sidecar, released = lab.serve("0.24.0-llamacpp", *remotes), start(*IMPATIENT), threading.Event()
-    lab.docker("create", "--name", "source", LLAMA_IMAGE)
-    lab.docker("cp", "source:/app", lab.path / "app")
-    lab.docker("rm", "source")
-    lab.docker("cp", f"{lab.path}/app/.", "box:/app")
+    lab.add_llama_server("box")
     by_hand = "/app/bin/llama-server --model /model/tiny.gguf -t 1 -ngl 0 --port 9000 >/dev/null 2>&1 &"
     lab.docker("exec", "box", "sh", "-c", by_hand)  # its shell ends, so it is an orphan too
     (own,) = until(lambda: box.processes("llama-server"))

@@ -120,6 +120,15 @@ class Lab:
         (box := Ollama(self, "box")).add_model()
         return box
 
+    def add_llama_server(self, name):
+        """Copies the real one into that container, as /app/bin/llama-server."""
+        if not (self.path / "app").exists():
+            self.script("image", LLAMA_IMAGE)
+            source = self.docker("create", LLAMA_IMAGE)
+            self.docker("cp", f"{source}:/app", self.path / "app")
+            self.docker("rm", source)
+        self.docker("cp", f"{self.path}/app/.", f"{name}:/app")
+
     def hold_vram(self, name, size):
         """Starts a container that holds that much of the card, as a locked file in the ledger."""
         script = f"import fcntl, time; f = open('/run/simgpu/held-{name}', 'w')\n"

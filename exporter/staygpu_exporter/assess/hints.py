@@ -23,10 +23,11 @@ _THROTTLED_BY = {
 def thrashing(view: View) -> Iterator[Fault]:
     """Lines can be forged, so where its processes are in view, a runner of that model must really have ended."""
     observed, runners = view.observed, view.observed.runners
-    for key, fault in waiting.thrashing(observed.log.reloads, observed.model_names, view.clients, view.now):
+    for key, spell in waiting.spells_of_thrashing(observed.log.reloads, view.now).items():
         is_from_the_backlog = observed.log.load_ended_at.get(key, 0) < observed.first_seen_at
-        if runners.all is None or key in runners.gone_after or is_from_the_backlog:
-            yield fault
+        has_ended = view.now - runners.gone_after.get(key, 0) < waiting.THRASHING_WINDOW
+        if runners.all is None or has_ended or is_from_the_backlog:
+            yield waiting.thrashing_fault(spell, observed.model_names, view.clients)
 
 
 def hints_of(view: View) -> tuple[Hint, ...]:

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 
 _CLOSED = r'(?:[^"\n\\]++|\\.|"(?:[^"\n\\]++|\\.)*+")*+'
-_OPEN_RECORD = re.compile(rf'level={_CLOSED}"')
+_OPEN_RECORD = re.compile(rf'level={_CLOSED}(?:"|\n++[^\n="]{{0,100}}+=(?:{_CLOSED})")')
 _OPEN_QUOTE = re.compile(rf'{_CLOSED}"')
 _FIELD = re.compile(r" *(?!time=|level=)[\w.]{1,100}=")
 _NEW_RECORD = re.compile(r"time=\d{4}-|\[GIN\] ")
@@ -34,6 +34,8 @@ def _joined(lines: list[str], prefix: str, width: int) -> tuple[str, int]:
     record, whole, shape = lines[0], (lines[0], 1), _DIGIT.sub("0", prefix)
     for number, line in enumerate(lines[1:], 1):
         rest = line[len(prefix) :] if _DIGIT.sub("0", line[: len(prefix)]) == shape else line
+        if not rest.strip():
+            continue
         is_mid_word = len(lines[number - 1]) == width
         if _NEW_RECORD.search(rest) or not (is_mid_word or _OPEN_QUOTE.match(record) or _FIELD.match(rest)):
             break

@@ -38,8 +38,8 @@ _UPGRADED = "If the driver was upgraded since the last boot, reboot the host$not
 # Where a code allows better advice than its cause does. `explain.advice` fills in the $words.
 CURES = {
     34: "It loaded CUDA's stub library, which is only for building. Take the `stubs` directory out of LD_LIBRARY_PATH.",
-    UNAVAILABLE: "Another process holds the card in exclusive mode, or the card has failed. `nvidia-smi -q -d COMPUTE` shows "
-    "the mode, and `sudo nvidia-smi -c DEFAULT` resets it.",
+    UNAVAILABLE: "Another process holds the card in exclusive mode, or the card has failed. "
+    "`nvidia-smi -q -d COMPUTE` shows the mode, and `sudo nvidia-smi -c DEFAULT` resets it.",
     101: "Correct or remove CUDA_VISIBLE_DEVICES$recreate. `nvidia-smi -L` lists the cards.",
     214: "The card's memory has failed. Reboot, and check `nvidia-smi -q -d ECC`.",
     222: "This build needs a newer driver. Install one and reboot, or use a build for an older CUDA.",

@@ -4,6 +4,7 @@ import re
 from itertools import islice
 
 from staygpu_exporter.model.value import Value
+from staygpu_exporter.text import stamp_seconds
 
 # Gin writes to standard output, and the server to standard error. The runtime copies and stamps each by itself, so on
 # a busy host an access line can overtake lines that were written before it. This many seconds cover that.
@@ -20,6 +21,7 @@ _REQUEST = re.compile(
     re.ASCII,
 )
 _FROM_ANOTHER_HOST = re.compile(rf'\| +(?!127\.0\.0\.1 |::1 )[\w.:]+ \|[^"\n|]*"(?![^"\n]*{re.escape(OWN_REQUEST)}")')
+_STAMP = re.compile(r"(\d{4}/\d\d/\d\d) - (\d\d:\d\d:\d\d)")
 _PULL = re.compile(r'POST +"/api/(?:pull|create)["?]')  # creating a model pulls its base
 
 
@@ -48,6 +50,16 @@ def client_that_waited(text: str, seconds: float) -> str | None:
             address = re.search(r"([0-9a-fA-F.:]{2,45}) \| +POST", found[0])
             return address[1] if address else None
     return None
+
+
+def has_a_request(text: str) -> bool:
+    return bool(_REQUEST.search(text))
+
+
+def time_of_last_line(text: str, zone: str) -> float | None:
+    """gin writes the server's local time."""
+    found = _STAMP.search(text, text.rfind("\n") + 1)
+    return stamp_seconds(f"{found[1].replace('/', '-')}T{found[2]}{zone}") if found else None
 
 
 def has_an_own_load(text: str) -> bool:

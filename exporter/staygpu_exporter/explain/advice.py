@@ -57,7 +57,7 @@ _PARTICULAR = {
         "The server did not unload it, most likely because requests kept it busy. Stop its clients until it is moved."
     ),
     Advice.STALE_FREE_FIGURE: "The server reads the card's free memory anew at its start. If it repeats, update it.",
-    Advice.ROOT_ERROR: "Correct what that error names. It is the root cause, and the errors after it only follow from it.",
+    Advice.ROOT_ERROR: "Correct what that error names. It is the root cause of the errors after it.",
     Advice.WAS_KILLED: (
         "Look for `Out of memory` in $system_log. If it is there, free some RAM, raise any memory limit of the server, "
         "or use a smaller model or context."
@@ -140,7 +140,8 @@ def tailor(fault: Fault, installation: Installation, container: str = "NAME") ->
     general = _WITHOUT_GGML.get(fault.cause) if not installation.runs_ggml else None
     advice = fault.advice or general or _ANY_INSTALLATION.get(fault.cause) or _for_the_card(fault.cause, installation)
     if fault.particular and not (general and fault.particular in (Advice.GRAPH_TOO_BIG, Advice.BAD_ESTIMATE)):
-        advice = _PARTICULAR[fault.particular]
+        permanent_fix = fault.advice if fault.cause is Cause.GPU_ACCESS_LOST else ""
+        advice = f"{_PARTICULAR[fault.particular]} {permanent_fix}".strip()
     words = _words(installation) | _commands(installation, container)
     advice = Template(Template(advice).safe_substitute(words)).safe_substitute(words)  # a word may hold others
     return replace(fault, advice=advice, restart_step=_restart_step(installation, container))

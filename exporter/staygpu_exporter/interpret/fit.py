@@ -28,7 +28,7 @@ class Need(Value, kw_only=True):
 
     def share_that_fits(self, free: int) -> float:
         """Of its tokens. A graph shrinks with them, but not below its buffer for the logits, which no line gives."""
-        if not (growing_cache := self.cache - self.fixed_cache):
+        if (growing_cache := self.cache - self.fixed_cache) <= 0:
             return 0
         room, logits = free - self.weights - self.reserve - self.fixed_cache, min(self.weights, _LARGEST_LOGITS)
         if room >= growing_cache + self.graph:
@@ -55,11 +55,19 @@ def need_of(loading: Loading) -> Need | None:
     cards = max(len(loading.cards), len(loading.plan.free) if estimate else 0, 1)
     on_cards = sum(size for device, size in graphs.items() if is_gpu(device))
     graph = ((estimate and estimate.graph) or 0) * cards or on_cards or sum(graphs.values())
+    # Ollama's own engine keeps the graph for images with the last layer. It does not grow with the context.
+    on_the_cpu = loading.summary_buffers.get(("CPU", "compute"), 0)
+    for_images = on_the_cpu if on_the_cpu > _LARGEST_GRAPH * on_cards > 0 else 0
     engine = (llama_server if loading.plan.requested_layers is None else ollama).ENGINE
     need = Need(
-        weights=weights, cache=cache, graph=graph, reserve=engine.reserve, fixed_cache=min(states + windows, cache)
+        weights=weights,
+        cache=cache,
+        graph=graph,
+        reserve=engine.reserve + for_images,
+        fixed_cache=min(states + windows, cache),
     )
-    if loading.projected and loading.missing:  # mapped weights are no measure, since their buffer may span the file
+    if loading.projected and loading.missing and facts.ContextReduced not in loading.kinds:
+        # Mapped weights are no measure, since their buffer may span the file.
         graph = max(min(graph, loading.projected.need - cache - weights), 0)  # a split model's graph is larger
         weights = max(loading.projected.need - cache - graph, 0)
         reserve = loading.projected.free + loading.missing - loading.projected.need
@@ -74,18 +82,21 @@ def is_about_full(need: Need | None, free: int | None) -> bool:
     return need is not None and free is not None and need.total >= free * _ROUNDING
 
 
-def largest_context(loading: Loading) -> int | None:
-    """For one slot, and rounded down."""
-    need, layers = need_of(loading), loading.layers
-    if need is None or loading.free is None or not loading.context:
-        return None
+def _with_margins(need: Need, loading: Loading) -> Need:
     if facts.SummaryIsEstimate in loading.kinds and {kind for _, kind in loading.summary_buffers} == {"KV"}:
         need = replace(need, graph=_LARGEST_GRAPH * need.cache)  # with no layer on the card, Ollama logs none
-    if loading.plan.requested_layers is not None and layers:  # Ollama also keeps the room for one more layer
-        need = replace(
-            need, weights=need.weights + need.weights // layers[1], cache=need.cache + need.cache // layers[1]
-        )
-    fitting = int(loading.context * need.share_that_fits(loading.free))
+    layers = max(loading.layers[1], 1) if loading.layers else 0
+    if loading.plan.requested_layers is None or not layers:
+        return need
+    # Ollama also keeps the room for one more layer.
+    return replace(need, weights=need.weights + need.weights // layers, cache=need.cache + need.cache // layers)
+
+
+def largest_context(loading: Loading) -> int | None:
+    """For one slot, and rounded down."""
+    if (need := need_of(loading)) is None or loading.free is None or not loading.context:
+        return None
+    fitting = int(loading.context * _with_margins(need, loading).share_that_fits(loading.free))
     step = 1024 if fitting >= 8192 else 256 if fitting >= 1024 else 32
     return fitting // step * step or None
 
@@ -104,7 +115,7 @@ def misfit(engine: Engine, loading: Loading, cards_size: int) -> Fault | None:
     fitting = largest_context(loading)
     if not (context and fitting and fitting < context and context * slots > USUAL_CONTEXT):
         return None
-    if fitting * slots < _LEAST_TOKENS or not is_about_full(need, free):
+    if fitting * slots < _LEAST_TOKENS or _with_margins(need, loading).total <= free:
         return None
     asked = f"a context of {context} tokens" + (f" in each of {slots} slots" if slots > 1 else "")
     detail = f"With {asked}, it needs {need}. Only {size_text(free)} was free."

@@ -78,6 +78,10 @@ def failure_fault(entry: LogEntry, complaint: LogEntry | None = None) -> Fault:
         return fault_of(Cause.BACKEND_MISSING, entry)
     if complaint:
         return fault_of(Cause.RUNNER_CRASH, complaint, "The loader gave up.", Advice.LOAD_REFUSED)
+    if isinstance(entry.fact, facts.LoadFailed) and entry.fact.is_cut_short:
+        return replace(
+            fault_of(Cause.RUNNER_CRASH, entry), doubt="A load failed, and the record that says why is cut short."
+        )
     if "timed out waiting" in error:
         return fault_of(Cause.RUNNER_CRASH, entry, "The load timed out.", Advice.SLOW_LOAD)
     if "signal: killed" in error:

@@ -8,10 +8,11 @@ load. A running sidecar also knows each model's real expiry and when its runner 
 import math
 from collections import deque
 from collections.abc import Mapping
+from itertools import takewhile
 
 from msgspec import Struct
 
-from staygpu_exporter.engines.gin import client_that_waited, has_an_own_load
+from staygpu_exporter.engines.gin import client_that_waited, has_a_request, has_an_own_load
 from staygpu_exporter.interpret.load import Load
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.hint import ReloadReason
@@ -40,6 +41,7 @@ class Stay(Struct):
     began_at: float
     ended_at: float
     client: str | None = None  # the address of the one that waited for it
+    used_at: float = 0.0  # the last request before another model's load
 
     @property
     def seconds(self) -> float:
@@ -62,27 +64,38 @@ class Reloaded(Value, kw_only=True):
     is_presumed: bool
 
 
+class Cut(Value):
+    at: float
+    prompt: facts.PromptCut
+    models: frozenset[str | None]  # those that it may have gone to
+    largest_context: int | None  # that each of them could have on the GPU
+
+
 class Reloads:
     def __init__(self, keep_alive: float = 300, most_models: int = 0) -> None:
         self.keep_alive, self.most_models, self.cards_size = keep_alive, most_models, 0
         self.all: deque[Reloaded] = deque(maxlen=_MOST_RELOADS)
-        self.cuts: deque[tuple[float, facts.PromptCut]] = deque(maxlen=_MOST_CUTS)
+        self.cuts: deque[Cut] = deque(maxlen=_MOST_CUTS)
         self.stays: dict[str | None, Stay] = {}  # the latest of each model, oldest first
         self.requests = 0  # where they are counted
         self.own_action_at = -math.inf
         self._unloaded_by_request: set[str | None] = set()
         self._fingerprint: int | None = None
-        self._lines_to_search = 0
+        self._lines_to_search, self._is_loading = 0, False
 
     def add_fact(self, fact: facts.Fact, at: float) -> None:
         match fact:
             case facts.AccessLines():
                 self.own_action_at = at if has_an_own_load(fact.text) else self.own_action_at
-                if self._lines_to_search and (stay := next(reversed(self.stays.values()), None)):
+                if (stay := next(reversed(self.stays.values()), None)) and not self._is_loading:
+                    stay.used_at = at if has_a_request(fact.text) else stay.used_at
+                if stay and self._lines_to_search:
                     stay.client = client_that_waited(fact.text, stay.seconds)
                     self._lines_to_search = 0 if stay.client else self._lines_to_search - 1
             case facts.PromptCut():
-                self.cuts.append((at, fact))
+                self._add_cut(fact, at)
+            case facts.LoadBegan():
+                self._is_loading = True
             case facts.ServerStarted():
                 self.stays.clear()
             case facts.Configured(keep_alive=float() | int() as keep_alive) if fact.fingerprint != self._fingerprint:
@@ -90,9 +103,18 @@ class Reloads:
                 self.all.clear()  # the owner may have followed the advice
                 self.cuts.clear()
 
+    def _add_cut(self, cut: facts.PromptCut, at: float) -> None:
+        """No such line names its model, but it has the context."""
+        loads = [stay.load for stay in self.stays.values()]
+        loads = [load for load in loads if load.context == cut.context] or loads
+        largest = min((load.largest_context or 0 for load in loads), default=0)
+        self.cuts.append(Cut(at, cut, frozenset(load.model for load in loads), largest or None))
+
     def add_load(self, stay: Stay, sighting: Sighting | None = None) -> ReloadReason | None:
         """None for a first load, and for one that follows a deliberate unload."""
-        model = stay.load.model
+        model, self._is_loading = stay.load.model, False
+        uncured = (cut for cut in self.cuts if model not in cut.models or (stay.load.context or 0) <= cut.prompt.tokens)
+        self.cuts = deque(uncured, maxlen=_MOST_CUTS)
         before = self.stays.pop(model, None)
         if stay.load.placement is Placement.FAILED or not model:
             return None
@@ -101,10 +123,10 @@ class Reloads:
         self._lines_to_search = _CLIENT_SHOWS_WITHIN
         if before is None or stay.began_at - self.own_action_at < _OWN_ACTION_LASTS:
             return None
-        if sighting is None and (model in self._unloaded_by_request or not self.keep_alive):
+        seen = sighting or Sighting(max(before.ended_at, before.used_at) + self.keep_alive, self.keep_alive, 0, 0)
+        reason, evictor = self._why(stay, before, others, seen) if seen.keep_alive else (None, None)
+        if sighting is None and model in self._unloaded_by_request and reason is not ReloadReason.OPTIONS:
             return None
-        seen = sighting or Sighting(before.ended_at + self.keep_alive, self.keep_alive, 0, 0)
-        reason, evictor = self._why(stay, before, others, seen)
         if reason is None:
             self._unloaded_by_request = (self._unloaded_by_request | {model}) & self.stays.keys()
             kept = [each for each in self.all if not (each.is_presumed and each.stay.load.model == model)]
@@ -151,4 +173,5 @@ class Reloads:
         return not self.cards_size or sum(load.need or 0 for load in loads) <= self.cards_size
 
     def since(self, moment: float, reason: ReloadReason) -> list[Reloaded]:
-        return [each for each in self.all if each.reason is reason and each.stay.began_at > moment]
+        recent = takewhile(lambda each: each.stay.began_at > moment, reversed(self.all))
+        return [each for each in recent if each.reason is reason][::-1]

@@ -146,6 +146,8 @@ class ServerLog:
             case facts.NothingDiscovered():
                 self._note_no_gpu(entry)
             case facts.ContextError():
+                if fact.code == cuda.UNAVAILABLE and run.has_crashed_in_cuda:
+                    self._take_back_the_crash()  # it was the card's first failure
                 self._tell(causes.explain_error(self.engine, self.run, entry))
             case facts.GpuError(vendor="intel") if not has_runners and self._installation.vendor == "nvidia":
                 pass  # such programs try each vendor's API in turn
@@ -285,8 +287,9 @@ class ServerLog:
         found = causes.explain_load(self.engine, self.run, loading, placement, last, requested=requested)
         need = need_of(loading)
         lacked_room = loading.did_not_fit or loading.overflowing or is_about_full(need, loading.free)
-        # llama-server does not log its -ngl. If its own sum found room, the split was asked for.
-        split_is_explained = loading.layers_requested or lacked_room or (self.engine.is_runner and loading.projected)
+        # llama-server does not log its -ngl, but it does log a split of its own making.
+        is_its_choice = self.engine.is_runner and isinstance(last.fact, facts.LoadFinished)
+        split_is_explained = loading.layers_requested or lacked_room or is_its_choice
         load = Load(
             model=loading.model,
             title=loading.title,

@@ -181,6 +181,7 @@ class LoadFinished(Fact):
 class LoadFailed(Fact):
     error: str = ""
     model: str | None = None
+    is_cut_short: bool = False  # its record always has an error, and this one shows none
 
 
 class LoadAbandoned(Fact):
@@ -299,6 +300,10 @@ class CacheSized(LoadFact):
     size: int
     cells: int  # for each slot
     slots: int
+
+
+class ContextReduced(LoadFact):
+    """By llama.cpp itself, so its first sum was for another context."""
 
 
 class Projected(LoadFact):

@@ -359,7 +359,7 @@ def test_a_gpu_that_nobody_meant_to_use_is_not_missed(lines):
 
 
 def test_a_later_line_does_not_take_away_a_card_that_the_server_found():
-    assert judged(LISTENING, CARD, NO_GPU).verdict == "healthy"
+    assert judged(LISTENING, CARD, NO_GPU, BEGIN, ON_GPU, END).verdict == "healthy"
 
 
 def test_each_failed_load_of_model_runner_is_listed_with_its_model():

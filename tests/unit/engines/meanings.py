@@ -56,6 +56,7 @@ _GGML = {
     "value for main_gpu": means(facts.Complaint),
     "buffer of size 42949672960": means(facts.HostMemoryShort, required=40 * GIB),
     "cannot meet free memory": means(facts.DidNotFit, missing=9 * MIB),
+    "context size reduced": means(facts.ContextReduced),
     "projected to use": means(facts.Projected, need=900 * MIB, free=800 * MIB),
     "16384 cells": means(facts.CacheSized, size=256 * MIB, cells=16384, slots=4),
     "truncating input prompt": means(facts.PromptCut, context=2048, tokens=9000),

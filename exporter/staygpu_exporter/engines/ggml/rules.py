@@ -140,6 +140,11 @@ RULES: tuple[Rule, ...] = (
         "common_params_fit_impl: cannot meet free memory target of 1024 MiB, need to reduce device memory by 9 MiB",
     ),
     Line(
+        r"context size reduced from",
+        facts.ContextReduced,
+        "context size reduced from 262144 to 4096 -> need 9 MiB less",
+    ),
+    Line(
         rf"projected to use ({SIZE}) of device memory vs\. ({SIZE}) of free",
         lambda need, free: facts.Projected(size_in(need) or 0, size_in(free) or 0),
         "common_params_fit_impl: projected to use 900 MiB of device memory vs. 800 MiB of free device memory",

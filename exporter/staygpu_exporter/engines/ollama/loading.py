@@ -90,6 +90,11 @@ def _too_large(fields: Fields) -> facts.Fact:
     return facts.HostMemoryShort(size_in(fields["requested"]), available)
 
 
+def _load_failed(fields: Fields) -> facts.Fact:
+    error = fields["error"]
+    return facts.LoadAbandoned() if "context canceled" in error else facts.LoadFailed(error, is_cut_short=not error)
+
+
 def _died(fields: Fields) -> facts.Fact | None:
     """An unload kills the runner, and a client that leaves cancels its request. Neither is a crash."""
     was_killed = re.search("signal: (killed|terminated)|context canceled", fields["error"] + fields["string"])
@@ -202,7 +207,7 @@ _FAILURES: tuple[Rule, ...] = (
     ),
     Record(
         "error loading llama server|NewLlamaServer failed|failed to create server$|Load failed",
-        lambda f: facts.LoadAbandoned() if "context canceled" in f["error"] else facts.LoadFailed(f["error"]),
+        _load_failed,
         'msg="Load failed" error="llama-server process has terminated: exit status 1"',
     ),
     # What a client prints.
