@@ -11,9 +11,9 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 SOURCE = kinds.DataSourceRef(type_val="prometheus", uid="${datasource}")
 HOST = 'instance=~"$instance"'
 CONTAINER = f'{HOST}, container_name=~"$container"'
-# Many pods have a container of the same name, so every query keeps these labels and every legend shows them.
+# Many pods have a container of the same name, so every query keeps these labels. Each pod is its own instance.
 WHO = "instance, namespace, pod, container_name"
-WHERE = "{{pod}} ({{instance}})"
+WHERE = "({{instance}})"
 NAME = f"{{{{container_name}}}} {WHERE}"
 MODEL = f"{{{{model}}}} in {NAME}"
 NO_DATA = "No data"
@@ -252,6 +252,18 @@ def speed_and_remedies() -> list:
             "In which requests waited.",
             "s",
             over_time(increase("model_load_seconds_total"), NAME),
+        ),
+        graph(
+            "Loads",
+            "By where the log put the model.",
+            "short",
+            over_time(f"{increase('model_loads_total', ', placement')} > 0", f"{{{{placement}}}}: {NAME}"),
+        ).draw_style(kinds.GraphDrawStyle.BARS),
+        graph(
+            "Xid errors",
+            "The driver's codes. 13, 31, 43 and 45 are a program's own, and 79 is a card that has fallen off the bus.",
+            "short",
+            over_time(f"staygpu_gpu_xid_errors_total{{{HOST}}}", f"Xid {{{{xid}}}}: {{{{uuid}}}} {WHERE}"),
         ),
         timeline(
             "Guard",

@@ -96,7 +96,8 @@ class Loop:
         for change, sink in product((*snapshot.changes, *report.changes), self._sinks):
             sink(change)
         history, outbox = self._history, self._outbox
-        history.keep_up(watching=bool(snapshot.listing and not snapshot.listing.problem))
+        stopped = (seen.container.name for seen in snapshot.assessments if not seen.container.running)
+        history.keep_up(watching=bool(snapshot.listing and not snapshot.listing.problem), stopped=stopped)
         problems = tuple(filter(None, [history.file.problem, *outbox.problems, self._heartbeat.problem]))
         report = replace(report, history=history.contents, notifications=dict(outbox.outcomes), sink_problems=problems)
         outbox.step(snapshot, report)

@@ -27,7 +27,7 @@ def test_the_dashboard_keeps_apart_pods_whose_containers_share_a_name():
             assert all(
                 "instance, namespace, pod" in kept for kept in re.findall(r"\b(?:by|on) \((.*?)\)", target["expr"])
             )
-            assert target.get("format") == "table" or "{{pod}}" in target["legendFormat"]
+            assert target.get("format") == "table" or "{{instance}}" in target["legendFormat"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import struct
+import subprocess
 from contextlib import suppress
 from itertools import dropwhile, pairwise
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from staygpu_exporter.collect.server_api import ServerApi
 from staygpu_exporter.engines.catalog import engine_named
 from staygpu_exporter.gpus.nvidia.nvml import Nvml
 from staygpu_exporter.gpus.nvidia.probe import read_probe
+from staygpu_exporter.host.family import servers_outside_containers
 from staygpu_exporter.logs.cursor import cursor_after
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.errors import ForbiddenError, SourceError
@@ -268,3 +270,8 @@ def test_each_way_that_a_pod_gets_a_gpu(spec, limits, sidecar_has_gpu, wants_gpu
     server = {"name": "ollama", "image": "ollama/ollama", "resources": {"limits": limits}}
     pod = {"metadata": {"uid": "1"}, "spec": spec | {"containers": [server]}}
     assert read_pod(pod, PodSettings((), {}, None, sidecar_has_gpu)).watched[0].wants_gpu == wants_gpu
+
+
+def test_a_server_outside_any_container_is_found_by_its_command():
+    with subprocess.Popen(["/usr/local/bin/ollama serve"], executable="cat", stdin=subprocess.PIPE) as native:
+        assert servers_outside_containers([engine_named("ollama")]) == {"ollama": native.pid}

@@ -16,7 +16,7 @@ from staygpu_watchdog.policy.decision import Limits
 @click.command("demo")
 @settings.listen_flag
 def demo_command(listen: tuple[str, int]) -> int:
-    """Play a simulated guard, move back and restart, again and again.
+    """Play a simulated guard, move back, restart, hang and hint, again and again.
 
     The card, the container and the server are made up, and everything that watches them is real. It needs no GPU
     and no Docker. Open the page that it names, and stop it with Ctrl-C.
@@ -31,8 +31,15 @@ def demo_command(listen: tuple[str, int]) -> int:
         guard=simulation.guard,
         simulated=True,
     )
-    limits = Limits(restart_window=10, restart_backoff=0, relapse_window=0, move_back_after=7, moves_an_hour=1000)
-    tuning = Tuning(limits, interval=1, probe_interval=1)
+    limits = Limits(
+        restart_window=10,
+        restart_backoff=0,
+        relapse_window=0,
+        move_back_after=7,
+        moves_an_hour=1000,
+        kills_an_hour=1000,
+    )
+    tuning = Tuning(limits, interval=1, probe_interval=1, stuck_after=7)
     threading.Thread(target=play, args=[simulation], daemon=True).start()
     with tempfile.TemporaryDirectory(prefix="staygpu-demo-") as state_dir:
         return run_sidecar(backends, tuning, listen, Path(state_dir))

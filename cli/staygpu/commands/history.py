@@ -11,7 +11,7 @@ from staygpu.status.wording import Entry
 from staygpu.terminal import CannotError, paragraph
 from staygpu_exporter.storage import DamagedError, NewerFormatError
 from staygpu_exporter.text import plain, time_text
-from staygpu_watchdog.store.history import history_in
+from staygpu_watchdog.store.history import Spans, history_in
 
 _ELSEWHERE = "For a sidecar in a container, run `docker compose exec staygpu staygpu history`."
 
@@ -38,14 +38,14 @@ def history_command(as_json: bool, state_dir: Path) -> int:
         click.echo(paragraph(f"{plain(state_dir)} has no history. {_ELSEWHERE}"), err=True)
     if as_json:
         click.echo(json.dumps({"schema_version": 1, "incidents": incidents}, indent=2))
-    elif incidents:
-        click.echo("\n\n".join("\n".join(_lines(incident)) for incident in incidents))
+    elif history and incidents:
+        click.echo("\n\n".join("\n".join(_lines(incident, history.stopped)) for incident in incidents))
     elif history:
         click.echo(f"No incident since {time_text(history.watched[0][0])}." if history.watched else "No incident.")
     return 0
 
 
-def _lines(incident: Entry) -> Iterator[str]:
-    heading = f"{incident['container']}: {incident['cause']}, {wording.lasted(incident)}"
+def _lines(incident: Entry, stopped: dict[str, Spans]) -> Iterator[str]:
+    heading = f"{incident['container']}: {incident['cause']}, {wording.lasted(incident, stopped)}"
     yield click.style(plain(f"{time_text(incident['began'])}  {heading}"), bold=True)
     yield from (paragraph(plain(text, 2000), "  ") for text in wording.incident(incident))

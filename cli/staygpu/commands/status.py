@@ -9,6 +9,7 @@ from staygpu.healthcheck import own_address
 from staygpu.status import wording
 from staygpu.status.wording import Entry
 from staygpu.terminal import CannotError, paragraph
+from staygpu_exporter.model.vocabulary import WORST_FIRST
 from staygpu_exporter.text import plain, size_text
 from staygpu_exporter.web_client import fetch, reason_for, url_of
 
@@ -21,7 +22,8 @@ _COLOURS = {"ok": "green", "fallback": "red", "at_risk": "yellow", "degraded": "
 def status_command(url: str | None, as_json: bool) -> int:
     """Show what a running sidecar sees.
 
-    The exit status is 0 if every container is ok, 1 if one is not or none is watched, and 2 if the sidecar cannot
+    The exit status is 0 if every container is ok, 1 if one is not, none is watched or the readings are old,
+    and 2 if the sidecar cannot
     be reached.
     """
     url = (url or _own_url()).rstrip("/").removesuffix("/status")
@@ -48,27 +50,33 @@ def _own_url() -> str:
 
 
 def status_lines(document: Entry) -> Iterator[str]:
-    yield from (_text(note) for note in (*wording.notes(document), *document["warnings"]))
-    if not document["containers"]:
-        yield "No container is watched."
-    for container in document["containers"]:
+    yield click.style(_text(wording.headline(document)), bold=True)
+    yield from (_text(note) for note in (*document["warnings"], *wording.notes(document)))
+    for container in sorted(document["containers"], key=lambda each: WORST_FIRST.index(each["state"])):
         heading = f"\n{plain(container['name'])}: {plain(container['state'])}"
         yield click.style(heading, fg=_COLOURS.get(container["state"]), bold=True)
         details = (
             container["summary"],
-            *map(_model_text, container["models"]),
             wording.watchdog(container),
             wording.countdown(container, document["at"]),
-            *(wording.advice(container, found) for found in container["findings"]),
-            *(f"Hint: {hint['summary']} {hint['advice']}" for hint in container.get("hints", ())),
-            wording.guard(container),
+            *(wording.what_to_do(container, found) for found in container["findings"]),
+            *map(_model_text, container["models"]),
+            "No model is loaded." if container["state"] == "ok" and _is_idle(container) else None,
+            *(f"Hint: {hint['summary']} {hint['advice']}" for hint in container["hints"]),
+            "Guarded." if container["guarded"] else None,
             *wording.blind_spots(container),
             wording.restarts(container, document["at"]),
         )
         yield from (_text(detail, "  ") for detail in details if detail)
+    if unguarded := list(wording.unguarded(document["containers"])):
+        yield from ("", *map(_text, unguarded))
     for gpu in document["gpus"]:
         yield click.style("\n" + plain(f"GPU {gpu['index']}: {gpu['name']}, {wording.memory(gpu)}"), bold=True)
         yield from (_text(f"{holder['name']}: {size_text(holder['bytes'])}", "  ") for holder in gpu["holders"])
+
+
+def _is_idle(container: Entry) -> bool:
+    return "api" in container["sources"] and not container["models"]
 
 
 def _text(text: str, indent: str = "") -> str:

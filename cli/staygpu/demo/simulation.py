@@ -19,12 +19,18 @@ from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.grant import Grant
 from staygpu_exporter.model.readings import HOST, Gpu, HostReading, Listing, Reading, Runner, Usage
 from staygpu_exporter.model.value import replace
+from staygpu_exporter.model.work import Process, ProcessId, Role, Vitals
 from staygpu_exporter.text import GIB, MIB
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.restart.restarter import Restarter
 
 _NAME, _ID, _MODEL, _UUID = "ollama", "5" * 64, "llama3.1:8b", "GPU-simulated"
 _BLOB = "/root/.ollama/models/blobs/sha256-" + "5a" * 32
+_PID, _PORT = 4242, 40211
+_A_WAITING_REQUEST = (
+    f"0: 0100007F:{_PORT:04X} 00000000:0000 0A 0:0 0:0 0 0 0 1\n"
+    f"1: 0100007F:{_PORT:04X} 0100007F:A000 01 0:0 0:0 0 0 0 2\n"
+)
 _MODEL_BYTES = 5900 * MIB
 _CARD = Gpu(uuid=_UUID, index=0, name="Simulated GPU", driver="simulated")
 
@@ -64,6 +70,7 @@ class Simulation(Restarter):
         self._changed = threading.Condition()
         self._runs = itertools.count(1)
         self._busy_until = self.loaded_at = 0.0
+        self.is_frozen = False
         self.start_again()
 
     def start_again(self) -> None:
@@ -95,6 +102,9 @@ class Simulation(Restarter):
             f"       eval time = {seconds * 1000:.2f} ms / 54 tokens",
             f'[GIN] {datetime.now(UTC):%Y/%m/%d - %H:%M:%S} | 200 | {seconds}s | 172.18.0.1 | POST "/api/chat"',
         )
+
+    def cut_a_prompt(self) -> None:
+        self._print('level=WARN source=runner.go:128 msg="truncating input prompt" limit=4096 prompt=9100 keep=4')
 
     def guard(self, container: Container, gpus: Sequence[Gpu], *, apply: bool) -> bool:
         if not self.systemd_answers:
@@ -155,6 +165,9 @@ class Simulation(Restarter):
                 return
 
     def execute(self, container: Container, script: str, timeout: float = 0) -> str:
+        if "kill -9" in script:
+            self.loaded = self.on_gpu = self.is_frozen = False
+            return "sent"
         opening = "opened /dev/nvidiactl" if self._has_access else "/dev/nvidiactl: Operation not permitted"
         return f"{opening}\nprobed"
 
@@ -178,10 +191,16 @@ class _Card:
         holders = {("other", _UUID): 900 * MIB, (HOST, _UUID): 500 * MIB}
         holders |= {(_ID, _UUID): _MODEL_BYTES} if self._simulation.on_gpu else {}
         holders |= {("big", _UUID): int(22.3 * GIB)} if self._simulation.card_is_taken else {}
-        runner = Runner(1, self._simulation.loaded_at, RunnerArguments(model_key(_BLOB)), holders.get((_ID, _UUID), 0))
+        runner = Runner(
+            _PID, self._simulation.loaded_at, RunnerArguments(model_key(_BLOB)), holders.get((_ID, _UUID), 0)
+        )
         used, total = sum(holders.values()), 24 * GIB
         card = replace(_CARD, memory_used=used, memory_free=total - used, memory_total=total)
-        return HostReading(gpus=(card,), holders=holders, runners={_ID: (runner,) * self._simulation.loaded})
+        process_id = ProcessId(_PID, 43, int(runner.started_at))
+        process = Process(id=process_id, role=Role.RUNNER, is_stopped=self._simulation.is_frozen, port=_PORT)
+        count = int(self._simulation.loaded)
+        vitals = Vitals((process,) * count, connections=self._simulation.is_frozen)
+        return HostReading(gpus=(card,), holders=holders, runners={_ID: (runner,) * count}, vitals={_ID: vitals})
 
     def read_anew(self) -> HostReading:
         return self.read(())
@@ -190,7 +209,7 @@ class _Card:
         return None
 
     def sockets(self, pid: int) -> str:
-        return ""
+        return _A_WAITING_REQUEST * self._simulation.is_frozen
 
     def wants_the_cpu(self, pid: int) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""Three scenes, again and again: a loss that the guard prevents, a model that is moved back, and a restart."""
+"""Five scenes, again and again: a loss that the guard prevents, a move back, a restart, a hang and a hint."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ def play(host: Simulation) -> None:
     _tell("No GPU and no Docker are involved. A client loads a model.")
     host.load()
     while True:
-        for scene in (_the_guard_holds, _another_container_takes_the_card, _the_guard_cannot_help):
+        for scene in (_the_guard_holds, _another_container_takes_the_card, _the_guard_cannot_help, _a_hang, _a_hint):
             _wait_for(lambda: host.on_gpu and host.guarded)
             host.answer()
             time.sleep(5)
@@ -21,7 +21,7 @@ def play(host: Simulation) -> None:
 
 
 def _the_guard_holds(host: Simulation) -> None:
-    _tell("1 of 3: The host runs `systemctl daemon-reload`, which takes the GPU from every unguarded container.")
+    _tell("1 of 5: The host runs `systemctl daemon-reload`, which takes the GPU from every unguarded container.")
     host.reload_systemd()
     time.sleep(2)
     host.load()
@@ -29,7 +29,7 @@ def _the_guard_holds(host: Simulation) -> None:
 
 
 def _another_container_takes_the_card(host: Simulation) -> None:
-    _tell("2 of 3: ComfyUI fills the card, and Ollama's next load lands on the CPU.")
+    _tell("2 of 5: ComfyUI fills the card, and Ollama's next load lands on the CPU.")
     host.card_is_taken, host.loaded, host.on_gpu = True, False, False
     time.sleep(1.5)
     host.load()
@@ -40,7 +40,7 @@ def _another_container_takes_the_card(host: Simulation) -> None:
 
 
 def _the_guard_cannot_help(host: Simulation) -> None:
-    _tell("3 of 3: Ollama starts anew while systemd does not answer, so it is not guarded.")
+    _tell("3 of 5: Ollama starts anew while systemd does not answer, so it is not guarded.")
     host.systemd_answers = False
     host.start_again()
     host.load()
@@ -50,6 +50,18 @@ def _the_guard_cannot_help(host: Simulation) -> None:
     time.sleep(3)
     host.load()
     host.answer()
+
+
+def _a_hang(host: Simulation) -> None:
+    _tell("4 of 5: The runner freezes in mid-answer. Every request would now hang for good.")
+    host.is_frozen = True
+    _wait_for(lambda: not host.is_frozen)
+
+
+def _a_hint(host: Simulation) -> None:
+    _tell("5 of 5: A client sends a prompt that is longer than the context, and Ollama cuts it without a word to it.")
+    host.cut_a_prompt()
+    time.sleep(5)
 
 
 def _wait_for(condition: Callable[[], bool]) -> None:

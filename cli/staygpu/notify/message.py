@@ -1,7 +1,6 @@
 """The words of a notification: what happened, what staygpu did, and what the owner should do."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from staygpu.notify.news import News, began, ended
@@ -10,12 +9,15 @@ from staygpu.status import wording
 from staygpu.status.document import incident_document
 from staygpu_exporter.explain.summary import describe
 from staygpu_exporter.model.fault import OF_THE_CARD, Cause
+from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.vocabulary import Placement, State
 from staygpu_exporter.text import duration_text, listed, plain, time_text
 from staygpu_watchdog.attempt import Outcome
+from staygpu_watchdog.policy.decision import Decision
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.history import HistoryEntry
 
+_SAME_TIME = 60
 _LONGEST_BODY = 1700  # Discord refuses more than 2,000 characters, the title included
 _THE_REST = "... `staygpu status` and `staygpu history` have the rest."
 _CAPPED = "This keeps happening, so further messages about it are held back for a while, and then sent as one."
@@ -25,15 +27,15 @@ _MARKUP = re.compile(r"[@<]|\](?=\()")  # what begins a mention, or joins a link
 def compose(news: Sequence[News], report: Report, now: float, host: str) -> Message:
     title, kind = _headline(news)
 
-    alike = defaultdict(list)
+    alike: dict[tuple[str, float], list[News]] = {}  # by their story, and the start of the first
     for item in sorted(news, key=lambda item: (item.is_over, not any(e.incident.slow_since for e in item.entries))):
-        alike["\n".join(filter(None, _story(item, report)))].append(item.name)
-    first = min((item.entries[0].incident for item in news), key=began)
-    last_end = max(ended(entry.incident, now) for item in news for entry in item.entries)
-    lasted = "" if kind == "failure" else f", and lasted {duration_text(last_end - began(first))}"
-    when = f"It began at {time_text(first.began)}{lasted}."
-    stories = (f"{listed(names, 20)}: {story}" for story, names in alike.items())
-    body = "\n\n".join([when, *stories, *[_CAPPED] * any(item.fills_a_cap for item in news)])
+        story, start = "\n".join(filter(None, _story(item, report))), began(item.entries[0].incident)
+        together = (key for key in alike if key[0] == story and abs(key[1] - start) <= _SAME_TIME)
+        alike.setdefault(next(together, (story, start)), []).append(item)
+    stories = (
+        f"{listed([each.name for each in items], 20)}: {key[0]}\n{_when(items, now)}" for key, items in alike.items()
+    )
+    body = "\n\n".join([*stories, *[_CAPPED] * any(item.fills_a_cap for item in news)])
     return inert_message(host, title, body, kind)
 
 
@@ -44,6 +46,13 @@ def inert_message(host: str, title: str, body: str, kind: Kind) -> Message:
         body if len(body) <= _LONGEST_BODY else body[: _LONGEST_BODY - len(_THE_REST)] + _THE_REST,
         kind,
     )
+
+
+def _when(news: Sequence[News], now: float) -> str:
+    first = min((item.entries[0].incident for item in news), key=began)
+    last_end = max(ended(entry.incident, now) for item in news for entry in item.entries)
+    lasted = f", and lasted {duration_text(last_end - began(first))}" if all(item.is_over for item in news) else ""
+    return f"It began at {time_text(first.began)}{lasted}."
 
 
 def _headline(news: Sequence[News]) -> tuple[str, Kind]:
@@ -96,15 +105,15 @@ def _story(item: News, report: Report) -> Iterator[str | None]:
     seen, decision = item.seen, report.decisions.get(item.name)
     times = sum(each["cause"] == main["cause"] for each in incidents)
     yield describe(seen) if seen and seen.faults else main["summary"]
+    if seen and decision and seen.faults:
+        yield _what_to_do(seen, decision)
     yield f"That happened {times} times." if times > 1 else None
     yield wording.harm(main | harm)
     yield wording.cure(main) if item.is_over or main["remedy"] else None
     yield from (entry.detail for entry in _left_undone(item) if entry.detail != main["detail"])
     yield "Check that its models are loaded, and load any that you had pinned." if _left_undone(item) else None
     if seen and decision and seen.faults:
-        yield decision.why
-        advice = (fault.advise(decision.hazard).removeprefix(decision.why).strip() for fault in seen.faults)
-        yield f"What to do: {' '.join(advice).strip() or 'Mend that.'} `staygpu status` has more."
+        yield f"{decision.why} `staygpu status` has more."
     elif seen and not item.is_over:
         yield f"Now: {describe(seen)} Check `nvidia-smi` on the host, and that the container runs."
     elif doubt := _doubt(item):
@@ -113,6 +122,14 @@ def _story(item: News, report: Report) -> Iterator[str | None]:
         yield "It can happen again, as the container is not guarded. `staygpu doctor` says how to prevent that."
     elif not _left_undone(item):
         yield "There is nothing for you to do."
+
+
+def _what_to_do(seen: Assessment, decision: Decision) -> str | None:
+    """None where the watchdog's own sentence says it. The permanent fix is too long for a message."""
+    advice = " ".join(fault.advise(decision.hazard).removeprefix(decision.why).strip() for fault in seen.faults)
+    if fix := seen.exposure.permanent_fix:
+        advice = advice.replace(fix, "`staygpu doctor` says how to prevent it.")
+    return f"What to do: {advice.strip()}" if advice.strip() else None
 
 
 def _inert(text: str) -> str:

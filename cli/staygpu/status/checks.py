@@ -10,7 +10,9 @@ from staygpu.backends import Backends
 from staygpu.notify.urls import Destinations, checked
 from staygpu.status import wording
 from staygpu.status.look import look_once
+from staygpu_exporter.engines.catalog import ENGINES
 from staygpu_exporter.explain.exposure import ASK_DOCTOR
+from staygpu_exporter.host.family import servers_outside_containers
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.readings import Access, HostReading, Listing, Probe
@@ -52,7 +54,10 @@ def check_all(backends: Backends, runtime_name: str, directory: Path) -> Iterato
     listing = snapshot.listing or Listing(problem="it does not answer")
     host = snapshot.host or HostReading(problem="it does not answer", hung=True)
     notifications = _notifications(checked(backends.destinations))
-    yield "staygpu", [*_runtime(listing, runtime_name), _nvml(host), _state(directory), *notifications]
+    yield (
+        "staygpu",
+        [*_runtime(listing, runtime_name), *_native_servers(), _nvml(host), _state(directory), *notifications],
+    )
     for seen in snapshot.assessments:
         yield f"Container {seen.container.name}", list(_container(seen, host, backends.guard))
 
@@ -68,6 +73,12 @@ def _runtime(listing: Listing, name: str) -> Iterator[Check]:
     yield from (Check(Mark.WARN, "Labels", warning) for warning in listing.warnings)
     if listing.left_out:
         yield Check(Mark.WARN, "Left out", wording.left_out(listing.left_out))
+
+
+def _native_servers() -> Iterator[Check]:
+    for name, pid in servers_outside_containers([engine for engine in ENGINES if not engine.is_runner]).items():
+        told = f"{name} runs outside any container (pid {pid}), where staygpu does not watch it."
+        yield Check(Mark.WARN, "Not in Docker", f"{told} `staygpu diagnose` explains its log all the same.")
 
 
 def _nvml(host: HostReading) -> Check:

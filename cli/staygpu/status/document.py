@@ -10,6 +10,7 @@ from staygpu_exporter.model.readings import Gpu
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.value import asdict
 from staygpu_exporter.model.vocabulary import State
+from staygpu_exporter.text import duration_text
 from staygpu_watchdog.attempt import describe_attempt
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.history import HistoryEntry
@@ -20,24 +21,28 @@ Document = dict[str, Any]
 _MOST_ATTEMPTS = 10
 
 
-def status_document(snapshot: Snapshot, report: Report, *, simulated: bool) -> Document:
+def status_document(snapshot: Snapshot, report: Report, *, simulated: bool, stalled_for: float = 0) -> Document:
     paused = report.pause.holds(snapshot.at)
+    is_well = all(seen.state is State.OK for seen in snapshot.assessments)
+    stall = f"These readings are {duration_text(stalled_for)} old, as staygpu's loop has stalled. Restart staygpu."
     return {
         "schema_version": 1,
         "version": VERSION,
         "simulated": simulated,
         "at": snapshot.wall(snapshot.at),
-        "ok": bool(snapshot.assessments) and all(seen.state is State.OK for seen in snapshot.assessments),
+        "ok": bool(snapshot.assessments) and is_well and not stalled_for,
+        "stale": bool(stalled_for),
         "mode": report.mode,
         "paused": paused,
         "paused_until": snapshot.wall(report.pause.until) if paused and report.pause.until != math.inf else None,
         "sources": {name: _source(problem) for name, problem in snapshot.sources.items()},
-        "warnings": _warnings(snapshot, report),
+        "warnings": [stall] * bool(stalled_for) + _warnings(snapshot, report),
         "left_out": list(snapshot.listing.left_out if snapshot.listing else ()),
         "containers": [_container(seen, snapshot, report) for seen in snapshot.assessments],
         "gpus": [_gpu(gpu, snapshot) for gpu in (snapshot.host.gpus if snapshot.host else ())],
         "incidents": [incident_document(entry) for entry in report.history.entries],
         "watched": report.history.watched,
+        "stopped": report.history.stopped,
     }
 
 
@@ -119,6 +124,7 @@ def _container(seen: Assessment, snapshot: Snapshot, report: Report) -> Document
             "until": snapshot.wall(decision.until),
         },
         "guarded": guarding.holds if guarding else None,
+        "can_lose_its_gpu": seen.exposure.is_exposed if seen.exposure.verdict else None,
         "guard": guarding.sentence if guarding else seen.exposure.verdict or None,
         "restarts": entry.restarts,
         "last_restart_at": snapshot.wall(entry.last_restart_at),

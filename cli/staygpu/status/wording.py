@@ -1,5 +1,6 @@
 """Words for the status document, shared by the page and `staygpu status`."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from staygpu_exporter.text import duration_text, listed, size_text, time_text
 
 Entry = Mapping[str, Any]
 
+_SAME_MOMENT, _LONGEST_RESTART = 10, 60
 _REMEDIES = {"move_back": "move", "kill_runner": "kill", "start": "start"}
 _SOURCES = {
     "logs": "Its log cannot be read",
@@ -31,11 +33,56 @@ def left_out(names: Sequence[str]) -> str:
     return f"Not watched, though on an NVIDIA GPU: {listed(names, 20)}. `--watch all` guards every such container."
 
 
-def guard(container: Entry) -> str | None:
-    """With the permanent fix, unless a fault's advice has it already."""
-    fix = container["permanent_fix"] if container["guarded"] is False else None
-    is_advised = fix and any(fix in fault["advice"] for fault in container["findings"])
-    return " ".join(filter(None, [container["guard"], None if is_advised else fix])) or None
+def headline(document: Entry) -> str:
+    containers = document["containers"]
+    if document["stale"] or not containers:
+        return "The readings are old." if document["stale"] else "No container is watched."
+    meant = [model for each in containers for model in each["models"] if not model["cpu_requested"]]
+    on_the_gpu = sum(model["placement"] == "gpu" for model in meant)
+    states = Counter("fault" if each["findings"] else each["state"] for each in containers)
+    counts = (
+        (states["fault"], "with a fault"),
+        (states["unknown"], "unknown"),
+        (states["down"], "stopped"),
+        (sum(each["guarded"] is False for each in containers), "not guarded"),
+    )
+    parts = [f"{on_the_gpu} of {counted(len(meant), 'model')} on the GPU"] * bool(meant)
+    parts += [f"{counted(count, 'container')} {what}" for count, what in counts if count]
+    if not any(count for count, _ in counts):
+        parts.append(f"{counted(len(containers), 'container')} ok")
+    hints = sum(len(each["hints"]) for each in containers)
+    return ", ".join([*parts, *[counted(hints, "hint")] * bool(hints)])
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
+
+
+def needs_a_look(container: Entry) -> bool:
+    is_split = any(model["placement"] == "partial" for model in container["models"])
+    return container["state"] != "ok" or container["guarded"] is False or bool(container["hints"]) or is_split
+
+
+def server(container: Entry) -> str:
+    """Without the engine, where the container is named after it."""
+    engine = container["engine"] if container["engine"] != container["name"] else None
+    return " ".join(filter(None, [engine, container["version"]]))
+
+
+def models_in_a_line(container: Entry) -> str:
+    if models := container["models"]:
+        return listed([f"{model['name']} {where(model)}" for model in models], 3)
+    return "No model is loaded." if "api" in container["sources"] else str(container["summary"])
+
+
+def unguarded(containers: Sequence[Entry]) -> Iterator[str]:
+    """One line for each reason."""
+    by_reason = defaultdict(list)
+    for each in (each for each in containers if each["guarded"] is False):
+        by_reason[each["guard"]].append(each["name"])
+    yield from (f"{listed(names, 20)}: {reason}" for reason, names in by_reason.items())
+    if by_reason:
+        yield "`staygpu doctor` prints the permanent fix."
 
 
 def where(model: Entry) -> str:
@@ -49,9 +96,11 @@ def where(model: Entry) -> str:
     return "on the GPU" if model["placement"] == "gpu" else "placement not known"
 
 
-def advice(container: Entry, fault: Entry) -> str:
-    """Without the hazard of a restart, where the watchdog's own line has just given it."""
-    return str(fault["advice"].removeprefix(container["watchdog"]["why"]).strip())
+def what_to_do(container: Entry, fault: Entry) -> str | None:
+    """Without the permanent fix, and without the hazard of a restart where the watchdog's own line gives it."""
+    advice = fault["advice"].removeprefix(container["watchdog"]["why"]).replace(container["permanent_fix"] or "", "")
+    is_in_hand = container["watchdog"]["remedy"] and container["watchdog"]["held"] in (None, "busy", "queued")
+    return f"{'If you cannot wait' if is_in_hand else 'What to do'}: {advice.strip()}" if advice.strip() else None
 
 
 def blind_spots(container: Entry) -> Iterator[str]:
@@ -65,9 +114,9 @@ def watchdog(container: Entry) -> str | None:
     held, why, remedy = (container["watchdog"][key] for key in ("held", "why", "remedy"))
     what = _REMEDIES.get(remedy, "restart")
     if held == "observe_mode":  # no wait ends that
-        return f"There will be no {what} ({held}). {why}"
+        return f"There will be no {what}. {why}"
     if held:
-        return f"The {what} waits ({held}). {why}"
+        return f"The {what} waits. {why}"
     return why if remedy or container["findings"] else None
 
 
@@ -101,7 +150,11 @@ def incident(entry: Entry) -> list[str]:
     return [text for text in told if text]
 
 
-def lasted(entry: Entry) -> str:
+def lasted(entry: Entry, stopped: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    """An incident also ends when its container stops."""
+    for start, end in stopped.get(entry["container"], ()) if entry["ended"] else ():
+        if abs(start - entry["ended"]) < _SAME_MOMENT and end - start > _LONGEST_RESTART:
+            return f"and then the container was stopped for {about(end - start)}"
     return f"over after {duration_text(entry['ended'] - entry['began'])}" if entry["ended"] else "still going on"
 
 
@@ -138,4 +191,8 @@ def ago(at: float, now: float) -> str:
     seconds = now - at
     if seconds >= 2 * 86400:
         return f"{seconds // 86400:.0f} days ago"
-    return f"{duration_text(seconds if seconds < 120 else seconds // 60 * 60)} ago"
+    return f"{about(seconds)} ago"
+
+
+def about(seconds: float) -> str:
+    return duration_text(seconds if seconds < 120 else seconds // 60 * 60)

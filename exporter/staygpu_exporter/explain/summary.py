@@ -50,7 +50,7 @@ def _what_is_unknown(seen: Assessment) -> str:
         case BlindSpot.ACCESS:
             needs = "a --probe-interval above 0, `sh` in the image, permission to exec, and /dev/nvidiactl"
             return f"Cannot tell whether it has its GPU, until a model runs there. The probe needs {needs}."
-    return "Waiting for the container runtime, or for the first readings."
+    return "Waiting for the container runtime, or for fresh readings."
 
 
 def _fault_and_its_models(fault: Fault) -> str:

@@ -3,11 +3,19 @@
 import re
 from collections.abc import Sequence
 
-from staygpu_exporter.host.processes import Stat, command_line, inner_pid_of, read_interfaces, read_proc, stat_of
+from staygpu_exporter.host.processes import (
+    ProcessTable,
+    Stat,
+    command_line,
+    inner_pid_of,
+    read_interfaces,
+    read_proc,
+    stat_of,
+)
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.facts import RunnerArguments
-from staygpu_exporter.model.readings import Runner
+from staygpu_exporter.model.readings import HOST, Runner
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.work import Process, ProcessId, Role, Vitals
 
@@ -76,3 +84,9 @@ def _traffic(pid: int) -> tuple[int, int]:
     """The kernel counts the connections as they come and go. To list them, it has to walk those of the whole host."""
     established = _ESTABLISHED.search(read_proc(pid, "net/snmp"))
     return read_interfaces(read_proc(pid, "net/dev"))[0], int(established[1]) if established else 1
+
+
+def servers_outside_containers(engines: Sequence[Engine]) -> dict[str, int]:
+    """The pid of one, by its engine's name."""
+    commands = {pid: command_line(pid) for pid, owner in ProcessTable().scan().items() if owner == HOST}
+    return {each.name: pid for pid, command in commands.items() for each in engines if _is_a_server(command, each)}

@@ -1,6 +1,7 @@
 """The incidents, what was done about each, and when staygpu was watching. It is a sink of the loop's changes."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -17,9 +18,12 @@ from staygpu_watchdog.attempt import AttemptChange, Outcome
 from staygpu_watchdog.guarding import GuardChange
 
 MOST_INCIDENTS = 200
-_MOST_SPANS = 100
+_MOST_SPANS, _MOST_NAMES, _DAY = 100, 100, 86400
 _UNBROKEN = 60  # a shorter absence does not show
 _SAVE_A_COUNT, _SAVE_WHILE_OPEN, _SAVE_WHILE_CALM = 1, 30, 600  # within so many seconds
+
+
+Spans = tuple[tuple[Seconds, Seconds], ...]
 
 
 class HistoryEntry(Value, kw_only=True):
@@ -33,8 +37,9 @@ class HistoryEntry(Value, kw_only=True):
 
 class HistoryFile(Value):
     entries: tuple[HistoryEntry, ...] = ()  # oldest first
-    watched: tuple[tuple[Seconds, Seconds], ...] = ()  # the spans in which a sidecar could see the containers
-    clock: Boot | None = None  # since format 2
+    watched: Spans = ()  # the spans in which a sidecar could see the containers
+    clock: Boot | None = None  # since format 2, like the next
+    stopped: dict[str, Spans] = {}  # the spans of the last day in which each container was seen not to run
 
     @property
     def open(self) -> list[Incident]:
@@ -54,6 +59,11 @@ def _upgrade(old: dict[str, Any]) -> dict[str, Any]:
     return old
 
 
+def _extended(spans: Spans, wall: float) -> Spans:
+    goes_on = spans and 0 <= wall - spans[-1][1] < _UNBROKEN
+    return (*spans[:-1], (spans[-1][0], wall)) if goes_on else (*spans[1 - _MOST_SPANS :], (wall, wall))
+
+
 def history_in(directory: Path) -> StoredFile[HistoryFile]:
     return StoredFile(directory / "history.json", HistoryFile, format=2, upgrade=_upgrade)
 
@@ -65,7 +75,7 @@ class History:
         if not (stored.clock and stored.clock.boot == clock.boot().boot):  # loop time starts anew with each boot
             skew = max(clock.skew(), stored.watched_until - clock.now())
             entries = tuple(replace(entry, incident=replace(entry.incident, skew=skew)) for entry in stored.entries)
-            stored = HistoryFile(entries, stored.watched, Boot(clock.boot().boot, BOOTED_AT + skew))
+            stored = replace(stored, entries=entries, clock=Boot(clock.boot().boot, BOOTED_AT + skew))
         self.contents, self._saved_at, self._save_within = stored, 0.0, math.inf
 
     def note(self, change: Change) -> None:
@@ -86,13 +96,14 @@ class History:
                 )
                 self._put(old, new)
 
-    def keep_up(self, *, watching: bool) -> None:
+    def keep_up(self, *, watching: bool, stopped: Iterable[str] = ()) -> None:
         """Call it after each step's changes."""
         if watching:
-            spans, wall = self.contents.watched, self._clock.wall()
-            goes_on = 0 <= wall - self.contents.watched_until < _UNBROKEN
-            spans = (*spans[:-1], (spans[-1][0], wall)) if goes_on else (*spans, (wall, wall))
-            self.contents = HistoryFile(self.contents.entries, spans[-_MOST_SPANS:], self._clock.boot())
+            old, wall = self.contents, self._clock.wall()
+            stops = {name: spans for name, spans in old.stopped.items() if spans and wall - spans[-1][1] < _DAY}
+            stops |= {name: _extended(stops.get(name, ()), wall) for name in stopped}
+            stops = dict(list(stops.items())[-_MOST_NAMES:])
+            self.contents = HistoryFile(old.entries, _extended(old.watched, wall), self._clock.boot(), stops)
         routine = _SAVE_WHILE_OPEN if self.file.problem or self.contents.open else _SAVE_WHILE_CALM
         if self._clock.now() - self._saved_at >= min(routine, self._save_within):
             self.save()
