@@ -9,7 +9,7 @@ x-service: &service
 services:
   ollama:
     <<: *service
-    image: ollama/ollama:${OLLAMA_VERSION:-0.24.0}
+    image: ollama/ollama:${OLLAMA_VERSION:-latest}
     ports: ["127.0.0.1:11434:11434"]
     volumes: ["ollama:/root/.ollama"]
     deploy:

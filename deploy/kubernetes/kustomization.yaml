@@ -9,4 +9,5 @@ components:
   # - components/monitoring # needs the Prometheus Operator
   # - components/persistent-models # needs a default storage class
 images:
+  # - {name: ollama/ollama, newTag: 0.24.0} # to stay on one release
   - {name: staygpu, newName: staygpu} # put the image where your nodes can pull it, and name it here

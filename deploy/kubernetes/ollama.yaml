@@ -27,7 +27,8 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: ollama
-          image: ollama/ollama:0.24.0
+          image: ollama/ollama:latest
+          imagePullPolicy: IfNotPresent # or each restart of the container could bring another release
           env: [{name: HOME, value: /home/ollama}]
           ports: [{name: api, containerPort: 11434}]
           readinessProbe: {tcpSocket: {port: api}, periodSeconds: 5}

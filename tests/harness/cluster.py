@@ -5,7 +5,7 @@ import shutil
 from contextlib import contextmanager
 
 from tests.harness import PROJECT, until
-from tests.harness.lab import IMAGE, Ollama, network_namespace
+from tests.harness.lab import IMAGE, OLLAMA_VERSION, Ollama, network_namespace
 from tests.harness.sidecar import Endpoint
 
 # What the lab needs beyond the shipped files: its model, room on a small node, and no long waits.
@@ -29,9 +29,9 @@ class Cluster:
 
     def __enter__(self):
         self.lab.build_image()
-        self.lab.script("image", "ollama/ollama:0.24.0")
+        self.lab.script("image", f"ollama/ollama:{OLLAMA_VERSION}")
         self.script("up")
-        for image in (IMAGE, "ollama/ollama:0.24.0"):
+        for image in (IMAGE, f"ollama/ollama:{OLLAMA_VERSION}"):
             self.script("load", image)
         return self
 
@@ -68,6 +68,7 @@ class Cluster:
                     "resources": ["shipped"],
                     "components": ["shipped/components/nvidia-runtime-class"],
                     "patches": patches,
+                    "images": [{"name": "ollama/ollama", "newTag": OLLAMA_VERSION}],
                 }
             )
         )

@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 
 from tests.harness import PROJECT, fetch, run
-from tests.harness.lab import BASE_IMAGE, CACHE, Box, Ollama
+from tests.harness.lab import BASE_IMAGE, CACHE, OLLAMA_VERSION, Box, Ollama
 from tests.harness.sidecar import Endpoint
 
 _SHIPPED = ("compose.yaml", "Dockerfile", ".dockerignore", "pyproject.toml", "requirements.txt", "README.md")
@@ -20,11 +20,12 @@ class Compose:
     def __init__(self, lab, directory):
         self.lab, self.directory, self.options = lab, directory, []
         self.variables = {"DOCKER_SOCKET": str(lab.socket), "HOST_RUN": str(lab.path / "run")}
+        self.variables["OLLAMA_VERSION"] = OLLAMA_VERSION
         for name in ("cli", "exporter", "watchdog", "deploy", "dashboards"):
             shutil.copytree(PROJECT / name, directory / name, ignore=shutil.ignore_patterns("__pycache__"))
         for name in _SHIPPED:
             shutil.copy(PROJECT / name, directory)
-        lab.script("image", "ollama/ollama:0.24.0")
+        lab.script("image", f"ollama/ollama:{OLLAMA_VERSION}")
 
     def __call__(self, *arguments, check=True):
         program, variables = CACHE / "compose/bin/docker-compose", os.environ | self.lab.variables | self.variables

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tests.harness import PROJECT, run, until
-from tests.harness.lab import CACHE, IMAGE, Ollama
+from tests.harness.lab import CACHE, IMAGE, OLLAMA_VERSION, Ollama
 from tests.harness.sidecar import Endpoint
 
 NODES = ("nvidiactl", "nvidia0", "nvidia1", "nvidia-uvm")
@@ -41,8 +41,8 @@ class Guest:
         self.run("systemctl", "restart", "card")  # so that the CDI file has the driver's libraries
         with self.lab.network():
             self.lab.build_image()
-        self.lab.script("image", "ollama/ollama:0.24.0")
-        for image in (IMAGE, "ollama/ollama:0.24.0"):
+        self.lab.script("image", f"ollama/ollama:{OLLAMA_VERSION}")
+        for image in (IMAGE, f"ollama/ollama:{OLLAMA_VERSION}"):
             self._copy_image(image)
         self.sidecar, self._ollama_url = Endpoint(self._forward(11487) + "/"), self._forward(11434)
 
@@ -100,7 +100,8 @@ class Guest:
 
     def compose(self, *arguments):
         program = CACHE / "compose/bin/docker-compose"
-        return run(program, "-f", PROJECT / "compose.yaml", *arguments, env=os.environ | self.variables)
+        variables = os.environ | self.variables | {"OLLAMA_VERSION": OLLAMA_VERSION}
+        return run(program, "-f", PROJECT / "compose.yaml", *arguments, env=variables)
 
     def start_ollama(self, **service):
         (self.path / "ollama.yaml").write_text(json.dumps({"services": {"ollama": service}}))

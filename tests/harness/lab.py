@@ -23,6 +23,7 @@ GATEWAY = "172.17.0.1"  # where a container finds the test, inside the lab's nam
 IMAGE = f"staygpu:{VERSION}"
 LLAMA_IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
 BASE_IMAGE = re.search(r"FROM (python\S+)", (PROJECT / "Dockerfile").read_text())[1]
+OLLAMA_VERSION = "0.24.0"  # for the shipped files, whose `latest` the lab cannot pull
 NEW_ENGINE = ("-e", "OLLAMA_NEW_ENGINE=1")
 OLLAMAS = {
     "0.9.0-llamacpp": ("0.9.0", ()),
