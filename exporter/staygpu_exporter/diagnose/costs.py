@@ -32,7 +32,7 @@ class Costs:
             self._zone = zone[1] if zone else self._zone
         elif isinstance(fact, facts.AccessLines) and self._zone:
             self._at = time_of_last_line(fact.text, self._zone) or self._at
-        self._reloads.add_fact(fact, self._at)
+        self._reloads.add_entry(entry, self._at)
         if isinstance(fact, facts.Timing) and not fact.of_the_prompt and fact.tokens > 1 and (load := run.latest_load):
             # No timing line names its model. Beside other models, only the first after a load is surely its own.
             tokens, seconds = self._timings.get(load.line, (0, 0))

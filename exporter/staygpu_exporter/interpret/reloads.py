@@ -83,8 +83,8 @@ class Reloads:
         self._fingerprint: int | None = None
         self._lines_to_search, self._is_loading = 0, False
 
-    def add_fact(self, fact: facts.Fact, at: float) -> None:
-        match fact:
+    def add_entry(self, entry: facts.LogEntry, at: float) -> None:
+        match fact := entry.fact:
             case facts.AccessLines():
                 self.own_action_at = at if has_an_own_load(fact.text) else self.own_action_at
                 if (stay := next(reversed(self.stays.values()), None)) and not self._is_loading:
@@ -96,7 +96,7 @@ class Reloads:
                 self._add_cut(fact, at)
             case facts.LoadBegan():
                 self._is_loading = True
-            case facts.ServerStarted():
+            case facts.ServerStarted() if not (entry.engine and entry.engine.is_runner):  # each runner logs a start too
                 self.stays.clear()
             case facts.Configured(keep_alive=float() | int() as keep_alive) if fact.fingerprint != self._fingerprint:
                 self.keep_alive, self.most_models, self._fingerprint = keep_alive, fact.most_models, fact.fingerprint

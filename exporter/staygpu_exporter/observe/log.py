@@ -58,7 +58,7 @@ class LogHistory:
         """Gives the loads that this line ends."""
         fact, loads, self.read_at = entry.fact, [], now
         self.first_discovery.read(entry)
-        self.reloads.add_fact(fact, at)
+        self.reloads.add_entry(entry, at)
         for event in self.server.read(entry):
             if isinstance(event, Load):
                 ends_here = isinstance(fact, facts.LoadFinished | facts.LoadFailed)
