@@ -12,7 +12,10 @@ STREAM_SKEW = 1.0
 
 _SECONDS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 1e-3, "µs": 1e-6, "us": 1e-6, "ns": 1e-9}
 OWN_REQUEST = "?staygpu"  # ends the path of staygpu's own requests, which are not counted
-_GENERATION = r"api/(?:generate|chat)|v1/(?:chat/completions|completions|responses|messages|audio/transcriptions)"
+_GENERATION = (
+    r"api/(?:generate|chat)"
+    r"|v1/(?:chat/completions|completions|responses(?:/compact)?|messages|audio/(?:transcriptions|speech)|systemone)"
+)
 _EMBEDDING = r"api/embed|api/embeddings|v1/embeddings"
 # A request refused with 4xx reached no model. 499 is a client that left.
 _REQUEST = re.compile(

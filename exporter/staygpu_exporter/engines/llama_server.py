@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from staygpu_exporter.engines.ggml.arguments import model_key, option, read_arguments, read_runner
+from staygpu_exporter.engines.ggml.arguments import LLAMA_SERVER, model_key, option, read_arguments, read_runner
 from staygpu_exporter.logs.patterns import SIZE
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.engine import Api, Call, Engine, Served
@@ -35,15 +35,22 @@ _RULES: tuple[Rule, ...] = (
     *_from_main("loading model", facts.ServerStarted, "loading model"),
     *_from_main("model loaded", facts.LoadFinished, "model loaded"),
     *_from_main("exiting due to model loading error", facts.LoadFailed, "exiting due to model loading error"),
+    Line(r"llama_server: initializing \.\.\.", facts.ServerStarted, "srv  llama_server: initializing ..."),
     Line(
-        r"starting router server",
+        r"starting (?:router server|server in router mode)",
         lambda: facts.ServerStarted(routes_to_children=True),
         "srv          main: starting router server, no model will be loaded in this process",
     ),
     Line(
-        r"build(?::? |_info: b)(\d{2,6})[ -]\(?[0-9a-f]{7}",
+        r"build(?::? |_info: b)(\d{2,6})(?:[ -]\(?[0-9a-f]{7}|, commit )",
         lambda build: facts.VersionShown(f"b{build}"),
         "build: 6153 (3ea913f1c) with cc (Ubuntu 11.4.0) for x86_64-linux-gnu",
+    ),
+    # It starts ahead of "print_info: ", which would be skipped as text from a model file.
+    Line(
+        r"common_params_print_info: build (\d{2,6}) \(",
+        lambda build: facts.VersionShown(f"b{build}"),
+        "cmn  common_param: common_params_print_info: build 11669 (Debian) with GNU 16.2.0 for Linux x86_64",
     ),
     Line(
         r"warning: no usable GPU found",
@@ -112,6 +119,10 @@ def _size(model: Mapping[str, Any]) -> int | None:
     return integer_in(str((model.get("meta") or {}).get("size")))
 
 
+def _named_port(command: str, environment: Mapping[str, str]) -> int | None:
+    return integer_in(option(command, "--port") or environment.get("LLAMA_ARG_PORT", ""))
+
+
 def _cpu_only(command: str, environment: Mapping[str, str]) -> bool:
     if option(command, "--n-gpu-layers", "--gpu-layers", "-ngl", "--device", "-dev"):
         return read_arguments(command).cpu_requested
@@ -121,13 +132,14 @@ def _cpu_only(command: str, environment: Mapping[str, str]) -> bool:
 ENGINE = Engine(
     name="llama-server",
     image=r"llama\.cpp:server[\w.-]*",
-    program="llama-server",
+    program=LLAMA_SERVER,
     rules=_RULES,
     runs_llama_cpp=True,
     is_runner=True,
     reserve=GIB,
     api=Api(
-        port=lambda command, env: integer_in(option(command, "--port") or env.get("LLAMA_ARG_PORT", "")) or 8080,
+        port=lambda command, environment: _named_port(command, environment) or 8080,
+        newer_port=lambda command, environment: None if _named_port(command, environment) else 9931,  # from b11521
         loaded_models=_loaded_models,
         load_requests=lambda model: [("/models/load", {"model": model.name})],
         unload_request=lambda name: ("/models/unload", {"model": name}),

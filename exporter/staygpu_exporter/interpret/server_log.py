@@ -23,7 +23,8 @@ from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 
 _MOST_MODELS = 64  # a log can name any number of them
 _NAME_FOLLOWS = 3  # lines after a load, within which Ollama 0.30+ names the model for the request that loaded it
-_CHILD = re.compile(r"(?<!\S)\[ *(\d{1,5})\] ")  # a router puts its child's port in front of each line
+# A router puts its child's port in front of each line. Where a paste lost the break, the child's time marks it.
+_CHILD = re.compile(r"(?:(?<!\S)|(?=.{7} \d+\.\d\d\.))\[ *(\d{1,5})\] ")
 _OF_ANY_MODEL = (facts.ModelTitle, facts.Complaint, facts.ContextSet)
 _NOT_YET_SHOWN = Engine(name="", is_known=False, runs_llama_cpp=True)
 _T = TypeVar("_T")
@@ -69,7 +70,7 @@ class ServerLog:
             self.engine = entry.engine
         if not isinstance(entry.fact, facts.AccessLines):
             self._installation = with_clues(self._installation, entry)
-        if self.run.routes_to_children and (ports := _CHILD.findall(entry.prefix)):
+        if self.run.routes_to_children and (ports := _CHILD.findall(entry.lead)):
             self._turn_to(ports[-1])
         if isinstance(entry.fact, facts.LoadFact):
             self._add_to_load(entry)

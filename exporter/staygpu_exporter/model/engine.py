@@ -33,6 +33,7 @@ class Served(Value, kw_only=True):
 
     name: str
     key: str | None = None  # as the log and the runner's command line name it
+    key_if_sharded: str | None = None  # no API says whether it is
     size: int | None = None  # of its weights
     need: int | None = None  # the server's own estimate of the VRAM for all of it
     claimed_gpu_ratio: float | None = None
@@ -64,6 +65,7 @@ class Reload(Value):
 
 class Api(Value, kw_only=True):
     port: Callable[[str, Environment], int]  # from the container's command and environment
+    newer_port: Callable[[str, Environment], int | None] = lambda *_: None  # where newer builds listen instead
     # Must call nothing that loads or wakes a model. The dictionary is its own, to keep notes in for one run.
     loaded_models: Callable[[Call, dict[str, Any]], list[Served]]
     load_requests: Callable[[Reload], Sequence[Request]] = lambda _: ()  # tried in turn until one works

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from staygpu_exporter.interpret.reloads import Sighting, Stay
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.counts import Counts
+from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.facts import LogEntry
 from staygpu_exporter.model.fault import Fault
 from staygpu_exporter.model.hint import ReloadReason
 from staygpu_exporter.model.readings import ActivityReading, ApiReading, HostReading, Runner, WatchdogReading
-from staygpu_exporter.model.value import Value
+from staygpu_exporter.model.value import Value, replace
 from staygpu_exporter.model.vocabulary import Placement
 from staygpu_exporter.observe.access import AccessHistory
 from staygpu_exporter.observe.log import LogHistory, TimedLoad
@@ -116,8 +117,16 @@ class Observations:
         if read.models is None:
             self.served.add_failure(read, is_loading=self.is_loading(read.at))
         else:
+            read = replace(read, models=tuple(map(self._keyed, read.models)))
             self.served.add(read, self.log, self._load_began, skew)
             self.work.note_an_answer()
+
+    def _keyed(self, served: Served) -> Served:
+        """Only its load or its runner shows that a model is sharded."""
+        log, key = self.log.server, served.key_if_sharded
+        runners = (each.arguments.model for each in self.runners.all or ())
+        is_sharded = key and key in (*log.run.loads, log.loading and log.loading.model, *runners)
+        return replace(served, key=key) if is_sharded else served
 
     def add_sample(self, sampled: ActivityReading) -> None:
         unbroken = self.sampled is not None and sampled.since - self.sampled.at < _LONGEST_GAP

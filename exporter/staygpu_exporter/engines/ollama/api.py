@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from staygpu_exporter.engines.ggml.arguments import model_key
+from staygpu_exporter.engines.ggml.arguments import key_of_shards, model_key
 from staygpu_exporter.engines.gin import OWN_REQUEST
 from staygpu_exporter.model.engine import Api, Call, Reload, Request, Served
 from staygpu_exporter.model.errors import NotFoundError
@@ -29,6 +29,7 @@ def _loaded_models(call: Call, notes: dict[str, Any]) -> list[Served]:
             Served(
                 name=model["name"],
                 key=key,
+                key_if_sharded=key_of_shards(model["digest"]) if model.get("digest") else None,
                 need=integer_in(str(model.get("size"))),
                 embeds_only=embeds_only,
                 claimed_gpu_ratio=min(model.get("size_vram", 0) / model["size"], 1.0) if model.get("size") else None,

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from staygpu_exporter.engines.catalog import engine_named, engine_of, is_set_to_the_cpu, names_a_server, only_waits
 from staygpu_exporter.engines.generic import GENERIC
@@ -14,6 +14,7 @@ from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes.docker.answers import Details, DeviceRequest, Network
 from staygpu_exporter.runtimes.docker.api import why_no_start
 from staygpu_exporter.runtimes.labels import doubtful_value
+from staygpu_exporter.runtimes.ports import narrowed, possible_ports
 from staygpu_exporter.text import NANOSECONDS, stamp_ns, stamp_seconds
 
 _OTHER_GPUS = ("/dev/kfd", "/dev/dri", "/dev/dxg", "amd.com/gpu", "intel.com/gpu")
@@ -90,14 +91,19 @@ def _asks_for_nvidia(request: DeviceRequest) -> bool:
 
 
 def read_container(
-    details: Details, network_owner: Details, platform: Platform, sidecar: SidecarNetwork, engine: Engine | None = None
+    details: Details,
+    network_owner: Details,
+    platform: Platform,
+    sidecar: SidecarNetwork,
+    engine: Engine | None = None,
+    listening: Callable[[], frozenset[int]] = frozenset,
 ) -> Container:
     """`network_owner` is the container itself, unless it shares another's network."""
     state, engine, grant = details.state, engine or engine_in(details), grant_of(details)
     command, environment = details.command, details.environment
     started, finished = (max(stamp_ns(stamp) or 0, 0) for stamp in (state.started_at, state.finished_at))
     cpu_only = is_set_to_the_cpu(engine, command, environment)
-    port = engine.api.port(command, environment) if engine.api else None
+    ports = narrowed(possible_ports(engine.api, command, environment), listening)
     alive = state.running and not state.restarting
     return Container(
         name=details.name.removeprefix("/"),
@@ -116,8 +122,8 @@ def read_container(
         log_since=max(started - NANOSECONDS, (min(finished, started) + started) // 2),
         tty=details.config.tty,
         own_network=network_owner is details and details.host_config.network_mode != "host",
-        api_urls=tuple(_api_urls(network_owner, port, sidecar)) if port else (),
-        api_port=port,
+        api_urls=tuple(url for port in ports for url in _api_urls(network_owner, port, sidecar)),
+        api_port=ports[-1] if ports else None,
         keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
         most_models=engine.api.most_models(environment) if engine.api else 0,
         names_its_server=names_a_server(details.path and command),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from staygpu_exporter.host.processes import device_mounts, own_container_id
+from staygpu_exporter.host.processes import cgroup_of, device_mounts, own_container_id
 from staygpu_exporter.model.container import Container, RunId
 from staygpu_exporter.model.engine import Engine
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
@@ -18,9 +18,14 @@ from staygpu_exporter.runtimes.docker.api import DockerApi, container_path
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, engine_in, read_container
 from staygpu_exporter.runtimes.docker.recognition import Recognizer
 from staygpu_exporter.runtimes.docker.selection import SERVICE, Selector
+from staygpu_exporter.runtimes.ports import listening_ports
 from staygpu_exporter.text import NANOSECONDS, version_in
 
 _ACTIONS = [*endings.ACTIONS, "rename", "pause", "unpause", "update"]
+
+
+def _listening(details: Details) -> frozenset[int]:
+    return listening_ports(details.state.pid) if cgroup_of(details.state.pid, details.id) else frozenset()
 
 
 class DockerRuntime:
@@ -90,7 +95,8 @@ class DockerRuntime:
         recognised = self._recognised.get(details.run)
         kind, _, other = details.host_config.network_mode.partition(":")
         network_owner = (kind == "container" and self._selector.try_inspect(other)) or details
-        container = self.endings.added_to(read_container(details, network_owner, platform, sidecar, recognised))
+        container = read_container(details, network_owner, platform, sidecar, recognised, partial(_listening, details))
+        container = self.endings.added_to(container)
         url = self._api_urls.get(container.name) or self._api_urls.get(details.config.labels.get(SERVICE, ""))
         grant = replace(container.grant, mounts=self._mounts[details.run])
         dependents = self._selector.inventory.dependents_of(container.id, container.name)

@@ -1,7 +1,7 @@
 """What a pod's description says about its containers, as Containers. No I/O."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -11,6 +11,7 @@ from staygpu_exporter.model.grant import Platform
 from staygpu_exporter.model.readings import Listing
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.runtimes.labels import doubtful_value, opts_out
+from staygpu_exporter.runtimes.ports import narrowed, possible_ports
 from staygpu_exporter.text import plain, size_in, stamp_seconds
 
 Object = Mapping[str, Any]
@@ -21,6 +22,7 @@ class PodSettings(Value):
     api_urls: Mapping[str, str]
     marker: PurePath | None
     has_gpu: bool  # the sidecar requests none, so if it has one, the node grants GPUs by NVIDIA_VISIBLE_DEVICES
+    listening: Callable[[], frozenset[int]] = frozenset  # the ports that are open in the pod
 
 
 def read_pod(pod: Object, sidecar: PodSettings) -> Listing:
@@ -69,8 +71,8 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
     probe = spec.get("livenessProbe", {})
     noticed_within = probe.get("periodSeconds", 10) * (probe.get("failureThreshold", 3) + 1)
     noticed_within += probe.get("initialDelaySeconds", 0)
-    port = engine.api.port(command, environment) if engine.api else None
-    url = port and (sidecar.api_urls.get(name) or f"http://127.0.0.1:{port}")
+    ports = narrowed(possible_ports(engine.api, command, environment), sidecar.listening)
+    urls = (url,) if ports and (url := sidecar.api_urls.get(name)) else tuple(f"http://127.0.0.1:{n}" for n in ports)
     last = (
         {} if pod["metadata"].get("deletionTimestamp") else ended or status.get("lastState", {}).get("terminated", {})
     )
@@ -90,8 +92,8 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
         memory_limit=_bytes_in(str(resources.get("limits", {}).get("memory", ""))),
         oom_killed_at=ended_at if last.get("reason") == "OOMKilled" else 0,
         own_network=not pod["spec"].get("hostNetwork"),
-        api_urls=(url,) if url else (),
-        api_port=port,
+        api_urls=urls,
+        api_port=ports[-1] if ports else None,
         keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
         most_models=engine.api.most_models(environment) if engine.api else 0,
         names_its_server=names_a_server(command if spec.get("command") else ""),

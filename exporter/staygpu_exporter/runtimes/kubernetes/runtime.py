@@ -17,6 +17,7 @@ from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import ForbiddenError, NotFoundError, SourceError
 from staygpu_exporter.model.readings import Listing, Reading, Usage
 from staygpu_exporter.runtimes.kubernetes.pod import PodSettings, read_pod
+from staygpu_exporter.runtimes.ports import listening_ports
 from staygpu_exporter.text import NANOSECONDS, plain, stamp_ns
 
 _TIMEOUT = 10.0
@@ -27,7 +28,8 @@ _CPU_TICKS = re.compile(r"^(\d+) \(.*\) \S(?: -?\d+){10} (\d+) (\d+) ", re.MULTI
 
 class KubernetesRuntime:
     def __init__(self, wanted: Sequence[str], api_urls: Mapping[str, str], marker: Path | None) -> None:
-        self._sidecar = PodSettings(wanted, api_urls, marker, has_gpu=Path("/dev/nvidiactl").exists())
+        has_gpu = Path("/dev/nvidiactl").exists()
+        self._sidecar = PodSettings(wanted, api_urls, marker, has_gpu, lambda: listening_ports("self"))
         self._pod = os.environ.get("POD_NAME") or socket.gethostname()
         self._client: lightkube.Client | None = None
 
