@@ -19,7 +19,7 @@ test test-quick: lint
 
 # Tests in the lab mostly wait, so there are more workers than cores. The guest needs both cores to itself.
 test-all: lab lint
-	$(PYTEST) -n 4 --dist loadgroup -m "not guest"
+	$(PYTEST) -n 4 --dist loadgroup -m "not guest and not current"
 	$(PYTEST) -m guest
 
 test-kubernetes: lab .venv/development
@@ -28,9 +28,10 @@ test-kubernetes: lab .venv/development
 test-guest: lab .venv/development
 	$(PYTEST) -m guest
 
-# The guest's stories on Debian's unstable suite. That moves, so they are not part of test-all.
+# The stories on llama.cpp and on the guest of Debian's unstable suite. That moves, so they are not part of test-all.
 test-current: export SUITE := sid
-test-current: test-guest
+test-current: lab .venv/development
+	$(PYTEST) -m "current or guest"
 
 # SEED picks other histories. A failure prints the shortest history that it could find.
 simulate: .venv/development

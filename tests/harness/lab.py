@@ -22,6 +22,7 @@ LONG = 4000  # tokens: ten seconds or more
 GATEWAY = "172.17.0.1"  # where a container finds the test, inside the lab's namespace
 IMAGE = f"staygpu:{VERSION}"
 LLAMA_IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
+CURRENT_LLAMA_IMAGE = "ghcr.io/ggml-org/llama.cpp:server-vulkan"
 BASE_IMAGE = re.search(r"FROM (python\S+)", (PROJECT / "Dockerfile").read_text())[1]
 OLLAMA_VERSION = "0.24.0"  # for the shipped files, whose `latest` the lab cannot pull
 NEW_ENGINE = ("-e", "OLLAMA_NEW_ENGINE=1")
@@ -107,8 +108,17 @@ class Lab:
         self.script("ollama", name, version, *options)
         return Ollama(self, name)
 
+    def stand_in(self, *options):
+        """For Ollama 0.30 and later. Its models are tiny, and the same in shards as halves and thirds."""
+        self.script("image", image := "ollama/ollama:stand-in")
+        self.docker("run", "-d", "--name", "box", *GPU, *options, image)
+        (box := Ollama(self, "box")).wait_until_up()
+        return box
+
     def serve(self, server, *options):
-        """One of SERVERS, by default with one slot."""
+        """One of SERVERS or the stand-in, by default with one slot."""
+        if server == "stand-in":
+            return self.stand_in(*options)
         if server == "llama-server":
             return LlamaServer(self, "-m", "/models/tiny.gguf", "-np", "1", options=(*GPU, *options))
         version, engine = OLLAMAS[server]
@@ -264,11 +274,34 @@ class LlamaServer(Box):
         return self.api(*self.request(tokens))
 
 
+class CurrentLlamaServer(LlamaServer):
+    """Debian unstable's, on its own default port. A load takes a minute or so, to compile shaders on the CPU."""
+
+    def __init__(self, lab, *arguments, options=()):
+        Box.__init__(self, lab, "box", port=9931)
+        lab.script("image", CURRENT_LLAMA_IMAGE)
+        options = ("-v", f"{lab.path}/model:/models:ro", *options)
+        lab.docker("run", "-d", "--name", "box", *options, CURRENT_LLAMA_IMAGE, "-t", "1", "--no-warmup", *arguments)
+        until(lambda: self.api("/health"), within=300, every=0.5)
+
+    @classmethod
+    def router_with_two_loads_at_once(cls, lab):
+        """`whole` has all five layers on the GPU, and `part` two."""
+        presets = "[whole]\nmodel = /models/tiny.gguf\n[part]\nmodel = /models/embed.gguf\nn-gpu-layers = 2\n"
+        (lab.path / "model/presets.ini").write_text(presets)
+        box = cls(lab, "--models-preset", "/models/presets.ini", "-lv", "4")
+        url = box.url("/models/load")
+        for name in ("whole", "part"):
+            fetch(url, json.dumps({"model": name}).encode())
+        until(lambda: {model["status"]["value"] for model in box.api("/models")["data"]} == {"loaded"}, 300, 0.5)
+        return box
+
+
 def placements_in(log):
     """Where each finished load went, read without staygpu's own rules."""
     found = []
     for load in log.split(" --model ")[1:]:
-        said, finished, _ = load.partition('msg="llama runner started')
+        said, *finished = re.split('msg="llama(?: runner|-server) started', load)
         weights = re.search(r'CUDA0 model buffer size|"model weights" (buffer|device)=CUDA0', said)
         if finished:
             found.append("gpu" if weights and "failed to initialize CUDA" not in said else "cpu")
