@@ -45,5 +45,5 @@ def test_it_plays_the_demo(package, tmp_path, start):
     assert "This is a simulation" in fetch(demo.url)
     assert "StaygpuFallback" in fetch(f"{demo.url}runbook")
     demo.wait_for_cure("ollama")
-    assert [each["remedy"] for each in demo.status()["incidents"]] == ["move_back", "restart"]
+    assert [each["remedy"] for each in demo.status()["incidents"]] == ["move_back", "restart", "kill_runner"]
     assert demo.stop() == 0

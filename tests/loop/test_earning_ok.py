@@ -290,7 +290,7 @@ def test_a_runner_may_be_on_a_card_that_the_sidecar_was_not_given(machine, watch
 
 @pytest.mark.parametrize(("lost", "placement", "state"), [(False, "gpu", "ok"), (True, "cpu", "fallback")])
 def test_a_runner_that_no_api_lists_is_placed(machine, watch, lost, placement, state):
-    box = machine.add(image="mostlygeek/llama-swap", discovery=())
+    box = machine.add(image="acme/model-switcher", discovery=())
     rig, box.lost = watch(), lost
     box.load()
     box.lines.clear()

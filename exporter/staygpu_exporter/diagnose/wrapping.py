@@ -6,7 +6,8 @@ A server escapes the line breaks in a record's values, so a quote that is still 
 import re
 from collections import Counter
 
-_CLOSED = r'(?:[^"\n\\]++|\\.|"(?:[^"\n\\]++|\\.)*+")*+'
+# The bound keeps the search linear in a paste that has lost all its line breaks.
+_CLOSED = r'(?:[^"\n\\]++|\\.|"(?:[^"\n\\]++|\\.)*+"){0,40}+'
 _OPEN_RECORD = re.compile(rf'level={_CLOSED}(?:"|\n++[^\n="]{{0,100}}+=(?:{_CLOSED})")')
 _OPEN_QUOTE = re.compile(rf'{_CLOSED}"')
 _FIELD = re.compile(r" *(?!time=|level=)[\w.]{1,100}=")

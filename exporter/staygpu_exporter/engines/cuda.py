@@ -17,6 +17,7 @@ _CODES = {
     NO_DEVICE: ("no (?:CUDA|ROCm)-capable device is detected", Cause.NO_GPU),
     98: ("invalid device function", Cause.UNSUPPORTED_GPU),
     101: ("invalid device ordinal", Cause.NO_GPU),
+    200: ("device kernel image is invalid", Cause.DRIVER_MISMATCH),
     209: ("no kernel image is available for execution on the device", Cause.UNSUPPORTED_GPU),
     214: ("uncorrectable ECC error encountered", Cause.DRIVER_FAULT),
     222: ("the provided PTX was compiled with an unsupported toolchain", Cause.DRIVER_MISMATCH),
@@ -35,14 +36,16 @@ _CODES = {
 
 UNAVAILABLE = 46
 _UPGRADED = "If the driver was upgraded since the last boot, reboot the host$not_first."
+_NEWER_DRIVER = "This build needs a newer driver. Install one and reboot, or use a build for an older CUDA."
 # Where a code allows better advice than its cause does. `explain.advice` fills in the $words.
 CURES = {
     34: "It loaded CUDA's stub library, which is only for building. Take the `stubs` directory out of LD_LIBRARY_PATH.",
     UNAVAILABLE: "Another process holds the card in exclusive mode, or the card has failed. "
     "`nvidia-smi -q -d COMPUTE` shows the mode, and `sudo nvidia-smi -c DEFAULT` resets it.",
     101: "Correct or remove CUDA_VISIBLE_DEVICES$recreate. `nvidia-smi -L` lists the cards.",
+    200: _NEWER_DRIVER,
     214: "The card's memory has failed. Reboot, and check `nvidia-smi -q -d ECC`.",
-    222: "This build needs a newer driver. Install one and reboot, or use a build for an older CUDA.",
+    222: _NEWER_DRIVER,
     500: "Under WSL, update Docker Desktop to 4.31 or later, or NVIDIA's Container Toolkit to 1.14.4 or later. Older "
     "ones leave out a library that drivers from 555 on need. Elsewhere, use a build that is made for this card.",
     702: "The card also drives a display, whose watchdog ends long work. Use smaller batches, or another card.",

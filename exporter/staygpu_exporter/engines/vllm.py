@@ -37,7 +37,7 @@ _RULES: tuple[Rule, ...] = (
         "[core.py:1195] RuntimeError: Could not find nvcc",
     ),
     Line(
-        r"Engine(?: core initialization failed|DeadError)",
+        r"Engine(?: core initialization failed|Core failed to start|DeadError)",
         facts.LoadAbandoned,
         "RuntimeError: Engine core initialization failed. See root cause above.",
     ),

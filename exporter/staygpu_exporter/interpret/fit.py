@@ -11,6 +11,7 @@ from staygpu_exporter.text import GIB, listed, size_text
 
 _LEAST_TOKENS = 2048  # over all slots. Where fewer would fit, the model is too big whatever the context.
 _ROUNDING = 0.92  # Ollama logs sizes with one decimal
+_MOST_OF_THE_SPILL = 0.75
 _LARGEST_LOGITS = GIB
 _LARGEST_GRAPH = 3  # times the cache, by Ollama's formulas for common models
 
@@ -113,14 +114,20 @@ def misfit(engine: Engine, loading: Loading, cards_size: int) -> Fault | None:
         detail = f"The model needs {size_text(need.total)}, and {held}."
         return fault_of(Cause.VRAM_EXHAUSTED, evidence, detail, Advice.CARD_IS_HELD)
     fitting = largest_context(loading)
-    if not (context and fitting and fitting < context and context * slots > USUAL_CONTEXT):
-        return None
-    if fitting * slots < _LEAST_TOKENS or _with_margins(need, loading).total <= free:
+    if not (context and context * slots > USUAL_CONTEXT) or _with_margins(need, loading).total <= free:
         return None
     asked = f"a context of {context} tokens" + (f" in each of {slots} slots" if slots > 1 else "")
     detail = f"With {asked}, it needs {need}. Only {size_text(free)} was free."
-    fault = fault_of(Cause.CONTEXT_TOO_LARGE, evidence, detail, _cure(engine, context, fitting, slots))
-    return replace(fault, fitting_context=fitting * slots if engine.is_runner else fitting)
+    if fitting and fitting < context and fitting * slots >= _LEAST_TOKENS:
+        fault = fault_of(Cause.CONTEXT_TOO_LARGE, evidence, detail, _cure(engine, context, fitting, slots))
+        return replace(fault, fitting_context=fitting * slots if engine.is_runner else fitting)
+    spared = (need.cache - need.fixed_cache) * (1 - USUAL_CONTEXT / (context * slots))
+    if not 0 < (need.total - free) * _MOST_OF_THE_SPILL <= spared:
+        return None
+    shorter = f"`-c {USUAL_CONTEXT}`" if engine.is_runner else f"`num_ctx` to {USUAL_CONTEXT}"
+    shorter += " and OLLAMA_NUM_PARALLEL to 1" if slots > 1 and not engine.is_runner else ""
+    cure = f"Set {shorter}, which needs {size_text(int(spared))} less. To fit wholly it may need a smaller model."
+    return fault_of(Cause.CONTEXT_TOO_LARGE, evidence, detail, cure)
 
 
 def _cure(engine: Engine, context: int, fitting: int, slots: int) -> str:

@@ -100,6 +100,9 @@ def shortage_fault(loading: Loading, entry: LogEntry, card_sizes: Mapping[str, i
     """Tells apart the host's RAM, a card that someone else holds, a graph and a model that are too big."""
     fact = entry.fact
     if isinstance(fact, facts.HostMemoryShort):
+        if facts.CacheDidNotFit in loading.kinds and (loading.context or 0) > USUAL_CONTEXT:
+            detail = f"The KV cache for a context of {loading.context} tokens did not fit there."
+            return fault_of(Cause.HOST_MEMORY_EXHAUSTED, entry, detail, "Use a shorter context, or add RAM.")
         return _host_memory_fault(entry, fact.required, fact.available)
     failed = fact if isinstance(fact, facts.AllocationFailed) else facts.AllocationFailed()
     device = failed.device if failed.device in loading.cards else next(iter(loading.cards), failed.device or "CUDA0")

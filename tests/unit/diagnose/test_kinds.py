@@ -417,3 +417,57 @@ def test_a_load_has_its_card_and_its_speed():
     timings = ("eval time = 1000.00 ms / 30 tokens", "eval time = 3000.00 ms / 130 tokens")
     (load,) = judged(CARD, BEGIN, ON_GPU, END, *timings).loads
     assert (load.cards, load.tokens_a_second) == (("NVIDIA L4",), 40)
+
+
+def short_of(missing, *, projected, cache):
+    return (
+        f"common_params_fit_impl: projected to use {projected} MiB of device memory vs. 5000 MiB of free device memory",
+        f"cannot meet free memory target of 1024 MiB, need to reduce device memory by {missing} MiB",
+        "load_tensors: offloaded 15/33 layers to GPU",
+        "load_tensors: CUDA0 model buffer size = 2000 MiB",
+        f"llama_kv_cache: size = {cache}.00 MiB ( 32768 cells,  32 layers,  1/1 seqs)",
+    )
+
+
+def test_a_context_that_causes_most_of_a_spill_is_blamed_though_none_fits_wholly():
+    (found,) = judged(*short_of(4324, projected=8300, cache=4096)).faults
+    assert found.examples[0].cause == "context_too_large"
+    assert found.examples[0].fitting_context is None
+    assert "needs 3.5 GiB less" in found.examples[0].advice
+
+
+def test_a_context_is_not_blamed_for_weights_far_larger_than_the_card():
+    assert not judged(*short_of(16024, projected=20000, cache=4096)).faults
+
+
+def test_the_cache_of_a_draft_does_not_replace_the_models():
+    load = short_of(524, projected=4500, cache=2048)
+    draft = ("creating MTP draft context", "llama_kv_cache: size = 300.00 MiB ( 32768 cells,  1 layers,  1/1 seqs)")
+    assert judged(*load, *draft).faults[0].examples[0].fitting_context == 21504
+
+
+def test_a_kernel_image_that_the_driver_cannot_read_asks_for_a_newer_driver():
+    (found,) = judged(CARD, BEGIN, ON_GPU, END, "CUDA error: device kernel image is invalid").faults
+    assert "newer driver" in found.examples[0].advice
+
+
+def test_a_vllm_that_failed_to_start_has_no_load_and_is_not_well_again():
+    found = judged(
+        "vLLM API server version 0.13.0",
+        "Starting to load model acme/helper-8b...",
+        "Model loading took 14.0 GiB memory and 7.4 seconds",
+        "[core.py:866] EngineCore failed to start.",
+        "[core.py:866] RuntimeError: CUDA out of memory. Tried to allocate 1.02 GiB.",
+    )
+    assert not found.loads
+    assert found.state == "degraded"
+
+
+def test_a_cache_that_fits_in_no_ram_asks_for_a_shorter_context():
+    (found,) = judged(
+        BEGIN.replace('"ollama runner', '"ollama runner --ctx-size 131072'),
+        "ggml_backend_cpu_buffer_type_alloc_buffer: failed to allocate buffer of size 14495514624",
+        "llama_init_from_model: failed to initialize the context: failed to allocate buffer for kv cache",
+    ).faults
+    assert "131072 tokens" in found.examples[0].detail
+    assert "shorter context" in found.examples[0].advice

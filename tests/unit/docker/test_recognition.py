@@ -52,7 +52,7 @@ def test_a_server_is_known_by_its_process(docker, look, commands, engine):
 @pytest.mark.parametrize(
     "commands",
     [
-        pytest.param(["/app/llama-swap", "/app/llama-server -m a.gguf"], id="another program's runner"),
+        pytest.param(["/app/switcher", "/app/llama-server -m a.gguf"], id="another program's runner"),
         pytest.param(["sh -c sleep 60; ollama serve", "sleep 60"], id="a shell that only names it"),
         pytest.param(["ollama pull llama3"], id="a client"),
         pytest.param([], id="no process"),

@@ -79,6 +79,7 @@ RULES: tuple[Rule, ...] = (
         "common_params_fit_impl:   - CUDA0 (NVIDIA L4): 49 layers (17 overflowing),  14610 MiB used",
     ),
     Line(r"loading draft model", facts.DraftBegan, "srv    load_model: loading draft model '/models/small.gguf'"),
+    Line(r"creating MTP draft context", facts.DraftBegan, "common_speculative_init: creating MTP draft context"),
     Line(
         r"load_backend: loaded (\w{1,20}) backend",
         lambda name: facts.BackendLoaded(name not in ("CPU", "RPC", "BLAS")),
