@@ -81,7 +81,8 @@ def _evidence(entry: Listed, runner: Runner | None, observed: Observations, now:
         is_unread = observed.runners.at < max(loaded_at, runner.shrank_at) + _ALLOCATES_WITHIN
         patience = _LONGEST_LOAD if is_listed and not observed.access.was_lost_at(loaded_at) else _ALLOCATES_WITHIN
         ready_at = min(at for at in (ended_at, entry.settled_at, loaded_at + patience) if at >= runner.started_at)
-        vram = None if is_loading else _telling_vram(runner, served, ready_at, observed, now)
+        may_be_downloading = served.loading and not observed.access.was_lost_at(loaded_at)
+        vram = None if is_loading or may_be_downloading else _telling_vram(runner, served, ready_at, observed, now)
     # A claim from before this load is about another. Against mere lines, bad news stands while the API answers.
     stands = observed.served.is_current(now) and served.claimed_gpu_ratio != 1
     began_at = runner.started_at if runner else 0 if stands else ended_at

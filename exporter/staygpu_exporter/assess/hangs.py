@@ -48,10 +48,14 @@ def stuck(view: View) -> Iterator[Fault]:
 
 
 def stuck_by_its_own_counters(view: View) -> Iterator[Fault]:
-    """Its workers must be idle too, since a first request can compile kernels for minutes."""
+    """Its workers must be idle too, since a first request can compile kernels for minutes.
+
+    A client must be waiting, since vLLM can go on counting a request that was aborted.
+    """
     observed, work, patience = view.observed, view.observed.work, view.observed.settings.stuck_after
     since = max(observed.traffic.progressed_at, work.workers_computed_at, work.card_loaded_at)
-    if patience and observed.traffic.tally and work.server and min(observed.served.at, work.at) - since >= patience:
+    is_awaited = observed.traffic.tally and any(work.checked_at - by >= patience for _, by in work.senders.values())
+    if patience and is_awaited and work.server and min(observed.served.at, work.at) - since >= patience:
         proof = "its own counters stand still, and neither its workers nor its card do anything"
         yield Fault(
             cause=Cause.SERVER_STUCK,
@@ -109,7 +113,8 @@ def _signs(view: View) -> Iterator[tuple[float, str]]:
         yield now, "The server's process is stopped by a signal."
     still_since = observed.traffic.progressed_at
     is_silent_work = max(work.card_loaded_at, work.workers_computed_at) > served.at - 2 * observed.settings.interval
-    if observed.traffic.tally and served.at - still_since > (patience if is_silent_work else 0):
+    is_awaited = observed.traffic.tally and work.sockets.clients
+    if is_awaited and served.at - still_since > (patience if is_silent_work else 0):
         yield still_since, "A request is open, but the server's own counters stand still."
     if served.unanswered_since and served.problem:
         yield served.unanswered_since, "The server accepts connections, but does not answer."

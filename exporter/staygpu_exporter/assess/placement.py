@@ -9,8 +9,10 @@ from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, Placement
 from staygpu_exporter.observe.observations import Observations
 from staygpu_exporter.observe.served import Listed
+from staygpu_exporter.text import MIB
 
 _POLLED_WITHIN = 60
+_FULL_BELOW = 1280 * MIB
 
 
 def place_models(observed: Observations, now: float) -> tuple[Model, ...]:
@@ -44,6 +46,11 @@ def _place(evidence: Evidence, observed: Observations, now: float) -> Model:
     wants_the_cpu = not observed.expects_gpu or arguments.cpu_requested or logs_the_wish
     names_a_split = arguments.keeps_tensors_in_ram or (arguments.gpu_layers is not None and not engine.picks_layers)
     placement = _where(evidence, wants_the_cpu=wants_the_cpu)
+    # llama.cpp fills a card up to its margin, and puts the rest on the CPU. VRAM alone does not show how much that is.
+    is_only_measured = engine.runs_llama_cpp and not (load or served.size) and evidence.claim is None
+    is_full = observed.room.free is not None and observed.room.free < _FULL_BELOW
+    if placement is Placement.GPU and is_only_measured and is_full and arguments.gpu_layers is None:
+        placement = Placement.UNKNOWN
     # Bad news outlasts a silent API. Good news needs the same runner still, and more than its VRAM alone.
     is_vouched_for = evidence.is_listed or (load and load.placement is Placement.GPU)
     if placement is Placement.GPU and engine.api and not (answers or (runner and is_vouched_for)):

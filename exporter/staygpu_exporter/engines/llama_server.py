@@ -112,7 +112,8 @@ def _loaded_models(call: Call, _notes: dict[str, Any]) -> list[Served]:
 
 def _routed(model: Mapping[str, Any]) -> Served:
     key = read_arguments(" ".join(model["status"].get("args", []))).model
-    return Served(name=model["id"], key=key, size=_size(model), busy=model["status"]["value"] == "loading")
+    loading = model["status"]["value"] == "loading"
+    return Served(name=model["id"], key=key, size=_size(model), busy=loading, loading=loading)
 
 
 def _size(model: Mapping[str, Any]) -> int | None:

@@ -1,6 +1,7 @@
 """vLLM. It loads one model at its start, never falls back to the CPU, and counts its own work at /metrics."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -14,6 +15,7 @@ from staygpu_exporter.model.facts import RunnerArguments
 from staygpu_exporter.model.rules import Line, Rule
 from staygpu_exporter.text import integer_in, plain, size_in
 
+_PROGRAM = r"(?:python[\d.]* (?:\S*/)?)?vllm serve|python[\d.]* -m vllm\.entrypoints\.\S+"
 _VERSION = r"(\d[\w.+-]{0,40})"
 _RULES: tuple[Rule, ...] = (
     Line(f"vLLM API server version {_VERSION}", facts.ServerStarted, "vLLM API server version 0.13.0"),
@@ -32,9 +34,14 @@ _RULES: tuple[Rule, ...] = (
     Line(r"Starting vLLM (?:API )?server", facts.LoadFinished, "Starting vLLM API server 0 on http://0.0.0.0:8000"),
     Line(
         # The error's own text is left for the rules of PyTorch, which may know it.
-        r"core\.py:\d{1,5}\] (?=([\w.]{0,80}(?:Error|Exception): [^\n]{1,200}))",
+        r"core\.py:\d{1,5}\] (?=([\w.]{0,80}(?:Error|Exception)(?:: [^\n]{1,200}|(?!\S))))",
         lambda error: facts.RootError(plain(error, 200)),
         "[core.py:1195] RuntimeError: Could not find nvcc",
+    ),
+    Line(
+        r"Engine core proc \S{1,40} died unexpectedly",
+        lambda: facts.RootError("Engine core proc died unexpectedly"),
+        "Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.",
     ),
     Line(
         r"Engine(?: core initialization failed|Core failed to start|DeadError)",
@@ -71,7 +78,8 @@ def _tally(sums: Counter[str]) -> Tally:
 ENGINE = Engine(
     name="vllm",
     image=r"vllm/vllm-openai[\w-]*",
-    program=r"(?:python[\d.]* (?:\S*/)?)?vllm serve|python[\d.]* -m vllm\.entrypoints\.\S+",
+    program=_PROGRAM,
+    serves=lambda command: (not command or bool(re.search(_PROGRAM, command))) and "--headless" not in command,
     rules=_RULES,
     api=Api(port=lambda command, _: integer_in(option(command, "--port") or "") or 8000, loaded_models=_loaded_models),
     has_workers=True,

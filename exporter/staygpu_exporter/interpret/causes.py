@@ -56,9 +56,9 @@ def _wrong_gpu(run: LoggedRun, loading: Loading) -> Fault | None:
     ):
         return None
     detail = f"It went to the {min(used)}, and the {card.name} would hold it."
-    step = (
-        "Set GGML_VK_VISIBLE_DEVICES to that card's number alone" if card.library == "vulkan" else "Set OLLAMA_VULKAN=0"
-    )
+    used_vulkan = any(device.startswith("Vulkan") for device in loading.weights)
+    choice = f"Set {'GGML_VK' if used_vulkan else 'ROCR'}_VISIBLE_DEVICES to that card's number alone"
+    step = "Set OLLAMA_VULKAN=0" if used_vulkan and card.library != "vulkan" else choice
     return fault_of(Cause.WRONG_GPU, loading.offloaded_entry, detail, f"{step}$recreate.")
 
 

@@ -170,7 +170,7 @@ class ServerLog:
             case facts.LoadAbandoned():
                 self.loading, self._error_is_told = None, True
                 self._tell_the_root_error()
-            case facts.RootError() if not self._root_error:
+            case facts.RootError() if not (self._root_error or run.faults):
                 self._root_error = replace(
                     fault_of(Cause.RUNNER_CRASH, entry, cure=Advice.ROOT_ERROR), evidence=fact.error
                 )

@@ -43,6 +43,7 @@ class Served(Value, kw_only=True):
     pinned: bool = False
     permanent: bool = False  # the server loaded it at start, and never will again
     busy: bool = False
+    loading: bool = False  # which can take long, with a download
     embeds_only: bool = False
     tally: Tally | None = None
 

@@ -16,8 +16,8 @@ def listening_ports(pid: int | str) -> frozenset[int]:
 
 
 def possible_ports(api: Api | None, command: str, environment: Mapping[str, str]) -> tuple[int, ...]:
-    """The newer default comes first, since on a shared network the older is more often another program's."""
-    ports = (api.newer_port(command, environment), api.port(command, environment)) if api else ()
+    """The older default comes first, so that a newer server on a shared network is not taken for an older one."""
+    ports = (api.port(command, environment), api.newer_port(command, environment)) if api else ()
     return tuple(filter(None, ports))
 
 

@@ -471,3 +471,23 @@ def test_a_cache_that_fits_in_no_ram_asks_for_a_shorter_context():
     ).faults
     assert "131072 tokens" in found.examples[0].detail
     assert "shorter context" in found.examples[0].advice
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("vLLM API server version 0.13.0", "Engine core proc EngineCore_DP0 died unexpectedly", "EngineDeadError"),
+        ("vLLM API server version 0.13.0", "[core.py:868] AssertionError", "EngineDeadError"),
+        (
+            "llama-swap listening on :8080",
+            "<a> ExitError >> signal: killed",
+            "<a> process exited but not StateStopping",
+        ),
+    ],
+)
+def test_a_death_with_no_known_error_is_a_crash(lines):
+    assert [group.examples[0].cause for group in judged(*lines).faults] == ["runner_crash"]
+
+
+def test_a_child_that_llama_swap_stopped_through_a_wrapper_has_not_crashed():
+    assert not judged("llama-swap listening on :8080", "<a> ExitError >> exit status 143, exit code: 143").faults

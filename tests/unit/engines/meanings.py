@@ -34,6 +34,7 @@ _GGML = {
     "n_ctx_per_seq": means(facts.ContextSet, context=4096),
     "17 overflowing": means(facts.Overflowing, layers=17),
     "draft model": means(facts.DraftBegan),
+    "MTP draft": means(facts.DraftBegan),
     "loaded CPU backend": means(facts.BackendLoaded, is_gpu=False),
     "SIGSEGV": means(facts.RunnerDied),
     "GGML_ASSERT": means(facts.RunnerDied),
@@ -225,6 +226,9 @@ MEANINGS |= {
     "Starting vLLM API server": means(facts.LoadFinished),
     "Could not find nvcc": means(facts.RootError, error="RuntimeError: Could not find nvcc"),
     "Engine core initialization": means(facts.LoadAbandoned),
+    "died unexpectedly": means(facts.RootError),
+    "[INFO] Request": means(facts.RequestSeen, ended=True),
+    "not StateStopping": means(facts.GpuError, cause=Cause.RUNNER_CRASH),
     "llama-swap listening": means(facts.ServerStarted),
     "ExitError": means(facts.GpuError, cause=Cause.RUNNER_CRASH),
 }

@@ -123,7 +123,7 @@ def read_container(
         tty=details.config.tty,
         own_network=network_owner is details and details.host_config.network_mode != "host",
         api_urls=tuple(url for port in ports for url in _api_urls(network_owner, port, sidecar)),
-        api_port=ports[-1] if ports else None,
+        api_port=ports[0] if ports else None,
         keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
         most_models=engine.api.most_models(environment) if engine.api else 0,
         names_its_server=names_a_server(details.path and command),

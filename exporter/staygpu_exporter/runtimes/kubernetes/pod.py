@@ -93,7 +93,7 @@ def _read(pod: Object, spec: Object, status: Object, sidecar: PodSettings) -> Co
         oom_killed_at=ended_at if last.get("reason") == "OOMKilled" else 0,
         own_network=not pod["spec"].get("hostNetwork"),
         api_urls=urls,
-        api_port=ports[-1] if ports else None,
+        api_port=ports[0] if ports else None,
         keep_alive=engine.api.keep_alive(environment) if engine.api else math.inf,
         most_models=engine.api.most_models(environment) if engine.api else 0,
         names_its_server=names_a_server(command if spec.get("command") else ""),
