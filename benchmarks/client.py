@@ -11,10 +11,10 @@ from collections import Counter
 class Client(threading.Thread):
     """One request after another, with pauses. Some unload the model, so that a loss can become a fallback."""
 
-    def __init__(self, box, is_on_the_gpu, seed, lengths=(5, 50, 300)):
+    def __init__(self, box, is_on_the_gpu, seed, lengths=(5, 50, 300), keep_alives=(1, 300, 300)):
         super().__init__(daemon=True)
         self.box, self.is_on_the_gpu, self.chance, self.lengths = box, is_on_the_gpu, random.Random(seed), lengths
-        self.outcomes, self.cuts = Counter(), []
+        self.keep_alives, self.outcomes, self.cuts = keep_alives, Counter(), []
         self.turn, self.stopped = threading.Lock(), threading.Event()
 
     def run(self):
@@ -25,7 +25,7 @@ class Client(threading.Thread):
     def ask(self):
         began = time.time()
         try:
-            self.box.ask(self.chance.choice(self.lengths), keep_alive=self.chance.choice([1, 300, 300]))
+            self.box.ask(self.chance.choice(self.lengths), keep_alive=self.chance.choice(self.keep_alives))
         except (OSError, http.client.HTTPException) as error:
             unreachable = isinstance(error, urllib.error.URLError) and not isinstance(error, urllib.error.HTTPError)
             if unreachable or type(error) is ConnectionError:

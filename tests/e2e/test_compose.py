@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import PROJECT, run, until
+from tests.harness import PROJECT, fetch, run, until
 from tests.harness.lab import GPU, IMAGE, LONG, Box
 from tests.harness.sidecar import Endpoint
 
@@ -112,6 +112,17 @@ def test_it_joins_a_compose_file_of_ones_own(compose, tmp_path, way):
     ollama.load()
     compose.sidecar.wait_for("model_placement", container_name=ollama.name, placement="gpu")
     assert compose.sidecar.status()["warnings"] == []
+
+
+def test_the_monitoring_services_can_be_included_and_bring_no_ollama(compose, tmp_path):
+    shutil.copytree(shutil.copytree(tmp_path, tmp_path.with_suffix(".source")), tmp_path / "staygpu")
+    lines = re.search(r"```yaml\n(.*?)```", (PROJECT / "docs/alerts.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "compose.yaml").write_text(f"name: staygpu\n{lines}")
+    for image in re.findall(r"prom/\S+", (PROJECT / "deploy/monitoring.yaml").read_text()):
+        compose.lab.script("image", image)
+    assert set(compose("config", "--services").stdout.split()) == {"staygpu", "prometheus", "alertmanager", "grafana"}
+    compose("up", "-d", "staygpu", "prometheus", "alertmanager")
+    until(lambda: '"health":"up"' in fetch("http://127.0.0.1:9090/api/v1/targets"), every=1)
 
 
 def test_the_readmes_docker_run_form(built_lab, tmp_path):
