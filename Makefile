@@ -56,6 +56,7 @@ bench: lab .venv/development
 soak: lab .venv/development
 	$(BIN)/python -m benchmarks.triggers
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.troubles
 
 .venv/product: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv

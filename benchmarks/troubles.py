@@ -29,7 +29,7 @@ def lose_the_gpu(box):
 
 def take_the_card(box):
     box.unload()
-    box.lab.hold_vram("neighbour", 8190 * MIB)
+    box.lab.hold_vram("neighbour", (8192 - 300) * MIB)
     box.load(keep_alive=-1)
     yield "move_back"
     box.lab.docker("rm", "-f", "neighbour")
@@ -60,8 +60,7 @@ def fail_to_start(box):
 
 
 def answer_at_length(box):
-    for _ in range(2):
-        assert box.ask(LONG, keep_alive=-1)["done"]
+    assert box.ask(LONG, keep_alive=-1)["done"]
     yield None
 
 

@@ -37,13 +37,15 @@ def test_it_plays_the_demo(package, tmp_path, start):
     demo.wait_for("container_guarded")
     demo.wait_for("remedies_total", remedy="move_back", outcome="success")
     assert demo.status()["incidents"][0]["holders"][0]["name"] == "comfyui"
+    assert "OLD_AFTER" in fetch(f"{demo.url}page.js")
+    assert "This is a simulation" in fetch(demo.url)
+    assert "StaygpuFallback" in fetch(f"{demo.url}runbook")
+    if package is git_url:
+        return  # the other scenes need no further file, and take a minute
     demo.wait_for_state("fallback", "ollama")
     assert demo.value("cuda_context_errors_total", code="800") == 20
     demo.wait_for("remedies_total", remedy="kill_runner", outcome="success")
     demo.wait_for("hint_active", hint="truncated_prompts")
-    assert "OLD_AFTER" in fetch(f"{demo.url}page.js")
-    assert "This is a simulation" in fetch(demo.url)
-    assert "StaygpuFallback" in fetch(f"{demo.url}runbook")
     demo.wait_for_cure("ollama")
     assert [each["remedy"] for each in demo.status()["incidents"]] == ["move_back", "restart", "kill_runner"]
     assert demo.stop() == 0

@@ -99,6 +99,12 @@ def test_one_incident_is_one_notification_and_every_query_shows_it(compose, tmp_
         assert {status for _, status in resolution} == {"resolved"}
         assert ("StaygpuFallback", "resolved") in resolution
 
+    compose.lab.switch("xid", 13)
+    for context in (1024, 512, 256):  # each is a reload, and the last two cut the prompt
+        ollama.ask(prompt="q" * 900, options={"num_ctx": context, "num_predict": 1})
+        time.sleep(3)
+    until(lambda: all(map(shown, ("Xid errors", "Hints", "Reloads"))), every=0.5)
+
     assert began * 1000 < shown("Last restart")[0] < time.time() * 1000
     for title, expression in QUERIES:
         found = ask("query_range", query=filled_in(expression), start=began, end=time.time(), step=1)["result"]
