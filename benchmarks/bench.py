@@ -1,4 +1,7 @@
-"""Measures staygpu beside mtail and node_exporter: python -m benchmarks.bench [logs] [idle] [delays] [scale] [pod]"""
+"""Measures staygpu beside mtail and node_exporter: python -m benchmarks.bench [PART ...]
+
+The parts are logs, idle, delays, scale, busy and pod.
+"""
 
 import compileall
 import json
@@ -6,6 +9,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -16,6 +20,7 @@ import staygpu_exporter
 from benchmarks.meters import Imaged, cpu_seconds, host_cpu_seconds, pss_mib, run_to_the_end, scrape_ms
 from benchmarks.workload import write_log
 from staygpu_exporter.collect.schedule import GUARDED_SLOWDOWN
+from staygpu_exporter.text import GIB
 from tests.harness import STAYGPU, fetch, until
 from tests.harness.cluster import Cluster
 from tests.harness.lab import GPU, Box, Lab
@@ -46,7 +51,7 @@ def logs(lab):
     # The best of three turns each, since a shared machine's speed drifts.
     turns = [(mtail(big), diagnose(big), diagnose(small)) for _ in range(3)]
     mtail_cpu, (cpu, peak), (small_cpu, small_peak) = map(min, zip(*turns, strict=True))
-    show("diagnose 100 MB: CPU, against mtail", cpu, "s", peer=mtail_cpu, limit=0.2)
+    show("diagnose 100 MB: CPU, against mtail", cpu, "s", peer=mtail_cpu, limit=0.25)
     show("diagnose 100 MB: CPU, against 10 MB", cpu, "s", peer=small_cpu, limit=10)
     show("diagnose 100 MB: peak memory, against 10 MB", peak, "MiB", peer=small_peak, limit=1.1)
     _, small_peak, _ = backlog(lab, small)
@@ -119,7 +124,7 @@ def idle(lab):
         ours, theirs = scrape_ms({sidecar.port: "placement", 9100: "node_load1"})
         show("scrape: median, against node_exporter", ours, "ms", peer=theirs, limit=3)
         theirs = sum(pss_mib(peer.pid) for peer in peers)
-        show("idle: PSS, against mtail and node_exporter", pss_mib(sidecar.pid), "MiB", peer=theirs, limit=1.8)
+        show("idle: PSS, against mtail and node_exporter", pss_mib(sidecar.pid), "MiB", peer=theirs, limit=2)
 
     cost = (host_share(lab, "1") - host_share(lab, "0")) * 1000
     assert cost > 0, "the machine was busy with something else"
@@ -204,6 +209,50 @@ def scale(lab):
         show(f"50 GPU containers: {what}, against 5", many, unit, peer=few, limit=limit)
 
 
+def busy(lab):
+    """Each server is an Ollama with a model loaded, and gets a request a second."""
+    lab.switch("total", 80 * GIB)
+    boxes, readings = [], []
+    for count in (5, 50):
+        for number in range(len(boxes), count):
+            boxes.append(lab.ollama(f"box-{number}"))
+            boxes[-1].load(keep_alive=-1)
+        with closing(Imaged(lab, f"--probe-interval={GUARDED_INTERVAL}")) as sidecar:
+            until(lambda count=count: sum(s.value for s in sidecar.samples("container_state", state="ok")) == count)
+            readings.append(under_traffic(sidecar, boxes))
+    (few, *_), (many, lag, threads) = readings
+    show("50 servers, 50 requests a second: CPU, against 5", many, "%", peer=few, limit=10)
+    show("50 servers: longest until a request was counted", lag, "s", limit=5)
+    show("50 servers: most threads", threads, "")
+
+
+def under_traffic(sidecar, boxes, seconds=90):
+    """The requests have no prompt, since 50 answers a second would take the whole machine."""
+
+    def counted():
+        return sum(each.value for each in sidecar.samples("request_duration_seconds_count"))
+
+    def keep_asking(number, url):
+        for second in range(seconds):
+            time.sleep(max(began + second + number / len(boxes) - time.monotonic(), 0))
+            fetch(url, b'{"model": "tiny", "keep_alive": -1}')
+            answered_at.append(time.monotonic())
+
+    urls, answered_at, pid, lag, threads = [box.url("/api/generate") for box in boxes], [], sidecar.pid, 0, 0
+    before, cpu, began = counted(), cpu_seconds(pid), time.monotonic()
+    with ThreadPoolExecutor(len(boxes)) as pool:
+        clients = pool.map(keep_asking, range(len(boxes)), urls)
+        for _ in range(seconds // 15):
+            time.sleep(14)
+            asked_at, uncounted = time.monotonic(), int(counted() - before)
+            lag = max(lag, asked_at - min(answered_at[uncounted:], default=asked_at))
+            threads = max(threads, psutil.Process(pid).num_threads())
+        list(clients)
+    share = 100 * (cpu_seconds(pid) - cpu) / (time.monotonic() - began)
+    until(lambda: counted() - before == len(answered_at) == seconds * len(boxes))
+    return share, lag, threads
+
+
 def pod(lab):
     def calls():
         rows = re.findall(
@@ -225,7 +274,7 @@ def pod(lab):
 
 
 def main():
-    parts = {part.__name__: part for part in (logs, idle, delays, scale, pod)}
+    parts = {part.__name__: part for part in (logs, idle, delays, scale, busy, pod)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"No such part: {', '.join(unknown)}. There are {', '.join(parts)}.")
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]

@@ -20,10 +20,19 @@ from tests.harness.sidecar import Endpoint
 
 
 def family(pid):
-    """With the process that reads NVML, which has a container of its own. A benchmark runs only one sidecar."""
+    """With the process that reads NVML, which has a container of its own. A lab runs only one sidecar."""
     process, others = psutil.Process(pid), psutil.process_iter(["cmdline"])
     readers = (each for each in others if any(part.endswith("nvml_child.py") for part in each.info["cmdline"] or ()))
+    readers = (each for each in readers if containerd_of(each) == containerd_of(process))
     return {process, *process.children(recursive=True), *readers}
+
+
+def containerd_of(process):
+    """Of a container's first process, whose parent is a shim."""
+    with suppress(psutil.Error, ValueError, AttributeError):
+        shim = process.parent().cmdline()
+        return shim[shim.index("-address") + 1]
+    return None
 
 
 def cpu_seconds(pid):

@@ -124,7 +124,7 @@ def main(rounds=50, seed=1):
                 client.finish()
                 requests += client.outcomes
                 lab.docker("rm", "-f", box.name)
-                if number % 10 == 9:
+                if number % 8 == 0 or number == rounds - 1:
                     print(f"sidecar after {number + 1} rounds: {vitals(sidecar)}", flush=True)
     for name, pairs in times.items():
         noticed, answered = map(max, zip(*pairs, strict=True))
