@@ -11,11 +11,11 @@ import click
 
 from staygpu.notify.urls import Destinations, read_destinations
 from staygpu_exporter.model.value import Value
-from staygpu_exporter.text import duration_in, duration_text, plain
+from staygpu_exporter.text import DAY, duration_in, duration_text, plain
 from staygpu_watchdog.store.journal_entry import LARGEST_BUDGET
 
 DEFAULT_LISTEN = "127.0.0.1:11487"
-_LONGEST = 366 * 86400
+_LONGEST = 366 * DAY
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

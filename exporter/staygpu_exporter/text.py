@@ -6,11 +6,12 @@ from datetime import UTC, datetime
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 NANOSECONDS = 10**9
+DAY = 86400
 
 _BYTES = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 2**40, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *(B|[KMGT]iB|[KMG]B)")
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)", re.ASCII)
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": DAY}
 _DURATION_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|[smhd]|$)")
 _INTEGER = re.compile(r"-?[0-9]{1,15}")
 _URL_CREDENTIALS = re.compile(r"://\S*@")

@@ -47,6 +47,23 @@ def test_the_shipped_sidecar_starts_under_a_broken_driver_and_reads_the_card_onc
     assert lab.docker("inspect", "-f", "{{.RestartCount}}", compose.own) == "0"
 
 
+def test_the_shipped_sidecar_tells_an_upgrade_of_the_driver_from_a_reinstall(compose):
+    lab, sidecar = compose.lab, compose.sidecar
+    compose("up", "-d", "staygpu")
+    sidecar.wait_for("source_up", source="nvml")
+    (first,) = compose.nvml_containers()
+    lab.reinstall_the_driver()
+    (second,) = until(lambda: first not in (names := compose.nvml_containers()) and names)
+    until(Box(lab, second).is_running)
+    assert sidecar.value("host_fault_active", cause="driver_mismatch") == 0
+
+    lab.switch("mismatch")
+    lab.reinstall_the_driver()
+    sidecar.wait_for("host_fault_active", cause="driver_mismatch", within=30)
+    assert sidecar.value("source_up", source="nvml") == 1
+    assert compose.nvml_containers() == [second]
+
+
 @pytest.mark.parametrize("how", ["stop", "kill", "kill while the driver hangs"])
 def test_the_shipped_sidecar_leaves_no_container_behind(compose, how):
     compose("up", "-d", "staygpu")

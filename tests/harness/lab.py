@@ -104,6 +104,13 @@ class Lab:
     def mend(self, name):
         (self.ledger / name).unlink()
 
+    def reinstall_the_driver(self):
+        """As a package manager does, which leaves running containers with a deleted library."""
+        library = self.path / "driver/libnvidia-ml.so.1"
+        copy = shutil.copy(library, self.path)
+        library.unlink()
+        shutil.move(copy, library)
+
     def ollama(self, name="box", version="0.9.0", options=GPU):
         self.script("ollama", name, version, *options)
         return Ollama(self, name)

@@ -1,1 +1,1 @@
-"""Picks the remedy for a fault, and carries it out: the guard, a move back or a restart."""
+"""Picks the remedy for a fault, and carries it out: the guard, a move, a kill, a start or a restart."""

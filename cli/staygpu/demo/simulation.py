@@ -20,7 +20,7 @@ from staygpu_exporter.model.grant import Grant
 from staygpu_exporter.model.readings import HOST, Gpu, HostReading, Listing, Reading, Runner, Usage
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.work import Process, ProcessId, Role, Vitals
-from staygpu_exporter.text import GIB, MIB
+from staygpu_exporter.text import DAY, GIB, MIB
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.restart.restarter import Restarter
 
@@ -130,7 +130,7 @@ class Simulation(Restarter):
             "name": _MODEL,
             "size": _MODEL_BYTES,
             "size_vram": _MODEL_BYTES * self._claims_the_gpu,
-            "expires_at": _stamp(self._started_at + 86400),
+            "expires_at": _stamp(self._started_at + DAY),
         }
         return {"version": "0.9.0", "models": [model] * self.loaded, "modelfile": f"FROM {_BLOB}"}
 

@@ -16,6 +16,7 @@ from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.value import Seconds, Value, replace
 from staygpu_exporter.model.vocabulary import State
+from staygpu_exporter.text import DAY
 from staygpu_watchdog.attempt import Outcome, Phase
 from staygpu_watchdog.policy.decision import ROUTINE_WAITS
 from staygpu_watchdog.report import Report
@@ -24,7 +25,6 @@ from staygpu_watchdog.store.history import HistoryEntry
 Stage = Literal["open", "failed", "over"]
 Topic = tuple[str, Cause, Stage]  # with the name of its container
 
-DAY = 86400
 _GRACE = 60  # an incident that ends within this time is one message in all
 _PATIENCE = 900  # with a cure that staygpu is still working on
 _SETTLE = 5  # after an end, since another cause or container may follow

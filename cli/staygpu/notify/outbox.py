@@ -13,7 +13,7 @@ import structlog
 
 from staygpu.notify.alarms import alarms_in, all_clear, repeats_after
 from staygpu.notify.message import compose
-from staygpu.notify.news import DAY, SentMessage, Stage, due_news, ended
+from staygpu.notify.news import SentMessage, Stage, due_news, ended
 from staygpu.notify.sender import Destination, Failure, Message
 from staygpu.notify.urls import Destinations
 from staygpu_exporter.backoff import Backoff
@@ -22,6 +22,7 @@ from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.snapshot import Snapshot
 from staygpu_exporter.model.value import Count, Seconds, Value, replace
 from staygpu_exporter.storage import StateFile, StoredFile
+from staygpu_exporter.text import DAY
 from staygpu_watchdog.report import Report
 from staygpu_watchdog.store.history import HistoryFile
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from staygpu_exporter.text import duration_text, listed, size_text, time_text
+from staygpu_exporter.text import DAY, duration_text, listed, size_text, time_text
 
 Entry = Mapping[str, Any]
 
@@ -189,8 +189,8 @@ def memory(gpu: Entry) -> str:
 
 def ago(at: float, now: float) -> str:
     seconds = now - at
-    if seconds >= 2 * 86400:
-        return f"{seconds // 86400:.0f} days ago"
+    if seconds >= 2 * DAY:
+        return f"{seconds // DAY:.0f} days ago"
     return f"{about(seconds)} ago"
 
 

@@ -10,11 +10,10 @@ import jinja2
 from staygpu.status import wording
 from staygpu.status.wording import Entry
 from staygpu_exporter.model.vocabulary import WORST_FIRST
-from staygpu_exporter.text import MIB, duration_text, size_text, time_text
+from staygpu_exporter.text import DAY, MIB, duration_text, size_text, time_text
 
 _MOST_INCIDENTS = 15
 _COLOURS = 7
-_DAY = 86400
 _UNNOTICED = 300
 
 
@@ -94,7 +93,7 @@ def _shares(gpu: Entry) -> list[tuple[str, int, str]]:
 def _last_day(name: str, document: Entry) -> tuple[list[tuple[str, float, float]], str]:
     """The strip's pieces, each a kind with its start and width in percent, and the same in a sentence."""
     now = document["at"] or 0
-    recent = (each for each in document["incidents"] if (each["ended"] or now) > now - _DAY)
+    recent = (each for each in document["incidents"] if (each["ended"] or now) > now - DAY)
     incidents = [each for each in recent if each["container"] == name]
     slow = [span for each in incidents for span in each["slow"]]
     spans = {
@@ -104,13 +103,13 @@ def _last_day(name: str, document: Entry) -> tuple[list[tuple[str, float, float]
         "fallback": slow,
     }
     pieces = [
-        (kind, round(100 * (start - now + _DAY) / _DAY, 2), round(100 * (end - start) / _DAY, 2))
+        (kind, round(100 * (start - now + DAY) / DAY, 2), round(100 * (end - start) / DAY, 2))
         for kind, times in spans.items()
         for start, end in _joined(times, now)
     ]
     seconds = {kind: sum(end - start for start, end in _joined(times, now)) for kind, times in spans.items()}
     told = wording.counted(len(incidents), "incident") if incidents else "no incident"
-    told += f" in the {wording.about(seconds['ok'])} watched" if seconds["ok"] < _DAY - _UNNOTICED else ""
+    told += f" in the {wording.about(seconds['ok'])} watched" if seconds["ok"] < DAY - _UNNOTICED else ""
     told += f", slow for {duration_text(seconds['fallback'])}" if slow else ", none slow" if incidents else ""
     return pieces, f"{told}, stopped for {wording.about(seconds['stopped'])}" if seconds["stopped"] else told
 
@@ -118,7 +117,7 @@ def _last_day(name: str, document: Entry) -> tuple[list[tuple[str, float, float]
 def _joined(spans: list[tuple[float, float]], now: float) -> list[tuple[float, float]]:
     """Cut to the last day, and with those that overlap made one."""
     joined: list[tuple[float, float]] = []
-    for start, end in sorted((max(start, now - _DAY), min(end, now)) for start, end in spans):
+    for start, end in sorted((max(start, now - DAY), min(end, now)) for start, end in spans):
         if joined and start <= joined[-1][1]:
             joined[-1] = joined[-1][0], max(joined[-1][1], end)
         elif start <= end:

@@ -37,9 +37,8 @@ def hints_of(view: View) -> tuple[Hint, ...]:
 
 def _throttled(view: View) -> Iterator[Hint]:
     readings = [card for _, card in view.observed.throttling.under_load]
-    for (index, reason), count in Counter((c.index, why) for c in readings for why in c.throttled_by or ()).most_common(
-        1
-    ):
+    slowed = Counter((card.index, reason) for card in readings for reason in card.throttled_by or ())
+    for (index, reason), count in slowed.most_common(1):
         share = count / sum(card.index == index for card in readings)
         if count >= _LEAST_READINGS and share >= _LEAST_SHARE:
             what, advice = _THROTTLED_BY[reason]

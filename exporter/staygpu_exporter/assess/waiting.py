@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from staygpu_exporter.interpret.reloads import DAY, Reloaded, Reloads
+from staygpu_exporter.interpret.reloads import Reloaded, Reloads
 from staygpu_exporter.model.fault import Cause, Fault
 from staygpu_exporter.model.hint import Hint, HintKind, ReloadReason
 from staygpu_exporter.model.vocabulary import Placement
-from staygpu_exporter.text import duration_text, listed, size_text
+from staygpu_exporter.text import DAY, duration_text, listed, size_text
 
 _OFTEN = 5
 THRASHING_WINDOW = 600

@@ -114,6 +114,11 @@ def read_proc(pid: int | str, name: str) -> str:
     return ""
 
 
+def tcp_tables(pid: int | str) -> str:
+    """Of that process's network namespace."""
+    return read_proc(pid, "net/tcp") + read_proc(pid, "net/tcp6")
+
+
 def usage_of(pids: list[int]) -> Usage | None:
     cpu_seconds, interfaces = {}, ""
     for pid in pids:

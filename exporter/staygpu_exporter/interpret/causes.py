@@ -51,9 +51,8 @@ def _wrong_gpu(run: LoggedRun, loading: Loading) -> Fault | None:
     integrated, need = {gpu.name for gpu in run.gpus if gpu.integrated}, need_of(loading)
     taken = {name for load in run.loads.values() for name in load.cards}
     idle = (gpu for gpu in run.gpus if not gpu.integrated and gpu.name not in taken)
-    if not (used and need and used <= integrated) or not (
-        card := next((g for g in idle if need.total <= (g.total or 0)), None)
-    ):
+    card = next((gpu for gpu in idle if need and need.total <= (gpu.total or 0)), None)
+    if not (card and used and used <= integrated):
         return None
     detail = f"It went to the {min(used)}, and the {card.name} would hold it."
     used_vulkan = any(device.startswith("Vulkan") for device in loading.weights)

@@ -19,7 +19,6 @@ from staygpu_exporter.model.hint import ReloadReason
 from staygpu_exporter.model.value import Value
 from staygpu_exporter.model.vocabulary import Placement
 
-DAY = 86400
 _MOST_RELOADS, _MOST_MODELS, _MOST_CUTS = 500, 64, 500
 _OWN_ACTION_LASTS = 120
 _CLIENT_SHOWS_WITHIN = 20  # runs of access lines

@@ -48,9 +48,8 @@ class Traffic:
                 requests = read_requests(fact.text)
                 self.pull_began_at = 0 if requests.pull_ended else self.pull_began_at
                 if requests.answers_a_client:
-                    self.client_answered_at = max(
-                        at, time_of(fact.text.rpartition("\n")[2]) if "\n" in fact.text else 0
-                    )
+                    _, has_more_lines, last_line = fact.text.rpartition("\n")
+                    self.client_answered_at = max(at, time_of(last_line)) if has_more_lines else at
                 if requests.seconds:
                     counts.requests = counts.requests.plus(requests.seconds)
                     last_at = time_of(requests.last_line) if requests.last_line else at

@@ -47,10 +47,8 @@ class Work:
             self.talked_at = at
         if not cards or any(card.utilization != 0 for card in cards) or not is_unbroken:
             self.card_worked_at = at
-        if (
-            abs(vitals.workers_cpu_seconds - self._workers_cpu_seconds) > _IDLE_WORKERS * (at - self.at)
-            or not is_unbroken
-        ):
+        workers_used = abs(vitals.workers_cpu_seconds - self._workers_cpu_seconds)
+        if workers_used > _IDLE_WORKERS * (at - self.at) or not is_unbroken:
             self.workers_computed_at = at
         self._workers_cpu_seconds = vitals.workers_cpu_seconds
         self.card_loaded_at = at if any(card.is_under_load for card in cards) else self.card_loaded_at

@@ -3,16 +3,14 @@
 import re
 from collections.abc import Callable, Mapping
 
-from staygpu_exporter.host.processes import read_proc
+from staygpu_exporter.host.processes import tcp_tables
 from staygpu_exporter.model.engine import Api
 
 _LISTENING = re.compile(r"^ *\d+: \w+:([0-9A-F]{4}) \S+ 0A ", re.MULTILINE)
 
 
 def listening_ports(pid: int | str) -> frozenset[int]:
-    """In that process's network."""
-    tables = read_proc(pid, "net/tcp") + read_proc(pid, "net/tcp6")
-    return frozenset(int(port, 16) for port in _LISTENING.findall(tables))
+    return frozenset(int(port, 16) for port in _LISTENING.findall(tcp_tables(pid)))
 
 
 def possible_ports(api: Api | None, command: str, environment: Mapping[str, str]) -> tuple[int, ...]:

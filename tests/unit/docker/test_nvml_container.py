@@ -70,6 +70,7 @@ def test_containers_that_each_answer_only_once_are_started_ever_more_seldom(monk
 
     card = {"uuid": "GPU-1", "index": 0, "name": "Card", "driver": "570"}
     answer = {"gpus": [card], "error": None, "own_access_lost": False, "xids": [], "processes": {}}
+    answer["library_was_replaced"] = False
     starts, nvml = [], Nvml(AnswersOnce)
     for now in range(0, 3600, 5):
         monkeypatch.setattr(time, "monotonic", lambda now=now: now)

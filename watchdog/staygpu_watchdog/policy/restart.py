@@ -11,7 +11,7 @@ from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import ON_GPU, State
-from staygpu_exporter.text import duration_text, listed
+from staygpu_exporter.text import DAY, duration_text, listed
 from staygpu_watchdog.attempt import Outcome
 from staygpu_watchdog.policy.budget import over_budget, restart_backoff
 from staygpu_watchdog.policy.decision import DRIVER_UPGRADED, Decision, Limits, Reason, Situation
@@ -20,7 +20,7 @@ from staygpu_watchdog.policy.late_driver import already_restarted
 from staygpu_watchdog.policy.permission import forbidden, needs_the_label
 
 _FAILURES_THAT_HOLD = 2
-_FIRST_RELAPSE_HOLD, _LONGEST_RELAPSE_HOLD = 600, 7 * 86400
+_FIRST_RELAPSE_HOLD, _LONGEST_RELAPSE_HOLD = 600, 7 * DAY
 _NOT_CURED = "Two restarts in a row did not cure it. Check the host, then run `staygpu resume`."
 _AFTER_A_CANCEL = 10
 _PREFLIGHT_RETRY, _PREFLIGHT_RETRY_NOT_CURED, _PREFLIGHT_LASTS = 20, 60, 45

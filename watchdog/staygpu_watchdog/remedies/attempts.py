@@ -1,14 +1,15 @@
 """What the journalled remedies share: an attempt is written before it begins, and again at each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.model.change import Change
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.fault import Remedy
+from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.value import replace
-from staygpu_watchdog.attempt import Attempt, Phase, change_to
+from staygpu_watchdog.attempt import Attempt, Outcome, Phase, change_to
 from staygpu_watchdog.remedies.keep_alive import keep
 from staygpu_watchdog.store.journal import Journal
 from staygpu_watchdog.store.journal_entry import JournalEntry
@@ -33,6 +34,20 @@ class Attempts:
     def waiting(self) -> dict[str, Attempt]:
         """The open attempts for which no job is running."""
         return {name: each for name, each in self.open().items() if not self._jobs.is_running(self._remedy, name)}
+
+    def in_their_runs(self, snapshot: Snapshot, longest: float, what: str) -> Iterator[tuple[Attempt, Assessment]]:
+        """The waiting attempts that can go on. One whose run has ended, or that is too old, is cancelled."""
+        if not snapshot.listing or snapshot.listing.problem:
+            return
+        assessments, now = {seen.container.name: seen for seen in snapshot.assessments}, snapshot.at
+        for name, attempt in self.waiting().items():
+            seen = assessments.get(name)
+            if seen is None or seen.container.run != attempt.run or seen.container.stopped_at is not None:
+                self.record(name, attempt.end(Outcome.CANCELLED, f"The container stopped during the {what}.", now))
+            elif now - attempt.began > longest:
+                self.record(name, attempt.end(Outcome.CANCELLED, f"The {what} was interrupted for too long.", now))
+            else:
+                yield attempt, seen
 
     def begin(self, name: str, attempt: Attempt, **details: object) -> bool:
         """False if the journal cannot be written, and then nothing may be done."""

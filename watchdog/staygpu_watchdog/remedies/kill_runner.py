@@ -69,18 +69,9 @@ class Kills:
             self._send(attempt, seen.container)
 
     def advance(self, snapshot: Snapshot) -> None:
-        if not snapshot.listing or snapshot.listing.problem:
-            return
-        assessments, now = {seen.container.name: seen for seen in snapshot.assessments}, snapshot.at
-        for name, attempt in self.attempts.waiting().items():
-            seen = assessments.get(name)
-            if seen is None or seen.container.run != attempt.run or seen.container.stopped_at is not None:
-                self.attempts.record(name, attempt.end(Outcome.CANCELLED, "The container stopped meanwhile.", now))
-            elif now - attempt.began > _ENDS_WITHIN + 2 * RELOAD_WITHIN:
-                self.attempts.record(
-                    name, attempt.end(Outcome.CANCELLED, "The kill was interrupted for too long.", now)
-                )
-            elif attempt.phase is Phase.KILLING:
+        for attempt, seen in self.attempts.in_their_runs(snapshot, _ENDS_WITHIN + 2 * RELOAD_WITHIN, "kill"):
+            name, now = seen.container.name, snapshot.at
+            if attempt.phase is Phase.KILLING:
                 self.attempts.record(name, _while_killing(attempt, seen, now, was_sent=name in self._tried_at))
             elif now - attempt.phase_at >= _QUEUE_SHOWS_WITHIN and seen.complete and not seen.is_settling:
                 self._reload(attempt, seen, now)

@@ -62,21 +62,14 @@ class Moves:
             self._unload(attempt, seen)
 
     def advance(self, snapshot: Snapshot, *, paused: bool) -> None:
-        if not snapshot.listing or snapshot.listing.problem:
-            return
-        assessments, now = {seen.container.name: seen for seen in snapshot.assessments}, snapshot.at
-        for name, attempt in self.attempts.waiting().items():
-            seen = assessments.get(name)
-            if seen is None or seen.container.run != attempt.run or seen.container.stopped_at is not None:
-                attempt = attempt.end(Outcome.CANCELLED, "The container stopped during the move.", now)
-            elif now - attempt.began > self._patience + RELOAD_WITHIN + _DROPPED_AFTER:
-                attempt = attempt.end(Outcome.CANCELLED, "The move was interrupted for too long.", now)
-            elif attempt.phase is Phase.UNLOADING:
+        now, longest = snapshot.at, self._patience + RELOAD_WITHIN + _DROPPED_AFTER
+        for attempt, seen in self.attempts.in_their_runs(snapshot, longest, "move"):
+            if attempt.phase is Phase.UNLOADING:
                 attempt = self._while_unloading(attempt, seen, paused=paused, now=now)
             elif attempt.phase is Phase.VERIFYING:
                 attempt = _verified(attempt, seen, now)
-            self.attempts.record(name, attempt)
-            if seen and not attempt.outcome and attempt.phase is Phase.RELOADING:
+            self.attempts.record(seen.container.name, attempt)
+            if not attempt.outcome and attempt.phase is Phase.RELOADING:
                 self._reload(attempt, seen, now)
 
     def _while_unloading(self, attempt: Attempt, seen: Assessment, *, paused: bool, now: float) -> Attempt:

@@ -13,12 +13,12 @@ from staygpu_exporter.model.container import RunId
 from staygpu_exporter.model.fault import Cause, Remedy
 from staygpu_exporter.model.value import Seconds, Value, replace
 from staygpu_exporter.storage import StateFile, StoredFile
-from staygpu_exporter.text import plain
+from staygpu_exporter.text import DAY, plain
 from staygpu_watchdog.attempt import AttemptChange, Outcome
 from staygpu_watchdog.guarding import GuardChange
 
 MOST_INCIDENTS = 200
-_MOST_SPANS, _MOST_NAMES, _DAY = 100, 100, 86400
+_MOST_SPANS, _MOST_NAMES = 100, 100
 _UNBROKEN = 60  # a shorter absence does not show
 _SAVE_A_COUNT, _SAVE_WHILE_OPEN, _SAVE_WHILE_CALM = 1, 30, 600  # within so many seconds
 
@@ -100,7 +100,7 @@ class History:
         """Call it after each step's changes."""
         if watching:
             old, wall = self.contents, self._clock.wall()
-            stops = {name: spans for name, spans in old.stopped.items() if spans and wall - spans[-1][1] < _DAY}
+            stops = {name: spans for name, spans in old.stopped.items() if spans and wall - spans[-1][1] < DAY}
             stops |= {name: _extended(stops.get(name, ()), wall) for name in stopped}
             stops = dict(list(stops.items())[-_MOST_NAMES:])
             self.contents = HistoryFile(old.entries, _extended(old.watched, wall), self._clock.boot(), stops)

@@ -1,11 +1,9 @@
 """Asks the NVML child, with a deadline, and replaces it when it hangs or fails."""
 
 import json
-import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from staygpu_exporter.backoff import Backoff
@@ -27,15 +25,7 @@ _ERRORS = {
     _MISMATCH: ("the driver's library and its kernel module differ; reboot the host", Cause.DRIVER_MISMATCH),
 }
 _WHY_THE_HOOK_FAILS = {"version mismatch": _MISMATCH, "driver not loaded": _NOT_LOADED, "gpu is lost": _OFF_THE_BUS}
-_DELETED_LIBRARY = re.compile(r"/libnvidia-ml\.so[\d.]*//deleted ")
 _OWN_LOSS = "staygpu's own container has lost access to the GPU"
-
-
-def library_was_replaced() -> bool:
-    """A container keeps the libraries that it started with, so its NVML still works after a driver upgrade."""
-    with suppress(OSError):
-        return bool(_DELETED_LIBRARY.search(Path("/proc/self/mountinfo").read_text(errors="replace")))
-    return False
 
 
 class NvmlReading(Value):
@@ -48,18 +38,19 @@ class Nvml:
     """For one caller at a time."""
 
     def __init__(self, start_a_container: Callable[[], Child] | None = None) -> None:
-        self._start, self._is_apart = start_a_container or ChildProcess, start_a_container is not None
+        self._start, self.is_apart = start_a_container or ChildProcess, start_a_container is not None
+        self.library_was_replaced = False  # on the host, since the start of the container that last answered
         self._child: Child | None = None
         self._abandoned: Child | None = None
         self._failure, self._started_at = NvmlReading(HostReading()), 0.0
-        self.retry = Backoff(first=2, longest=300) if self._is_apart else Backoff(first=1, longest=15)
+        self.retry = Backoff(first=2, longest=300) if self.is_apart else Backoff(first=1, longest=15)
 
     def read(self) -> NvmlReading:
         if not self._child and (time.monotonic() < self.retry.due or not self.close()):
             return self._failure
         try:
             answer = self._ask()
-            if answer["own_access_lost"] and self._is_apart and self._has_lasted() and self.close():
+            if answer["own_access_lost"] and self.is_apart and self._has_lasted() and self.close():
                 answer = self._ask()  # a new container gets the GPU anew
         except TimeoutError:
             return self._fail(HostReading(problem="NVML does not answer, so the driver may be stuck", hung=True))
@@ -69,7 +60,7 @@ class Nvml:
             return self._fail(HostReading(problem=problem, driver_fault=fault, needs_a_reboot=code == _OFF_THE_BUS))
         except (OSError, ValueError):
             return self._fail(HostReading(problem="the process that reads NVML ended"))
-        if answer["own_access_lost"] and self._is_apart:
+        if answer["own_access_lost"] and self.is_apart:
             return self._fail(HostReading(problem="the container that reads NVML may not open the GPU"))
         return self._reading_of(answer)
 
@@ -85,14 +76,14 @@ class Nvml:
         host = replace(host, needs_a_reboot=error in (_OFF_THE_BUS, _NEEDS_A_RESET))
         problem, fault = _ERRORS.get(error, (f"NVML gave error {error}" if error else "NVML lists no GPU", None))
         if gpus:
-            if not self._is_apart or self._has_lasted():
+            if not self.is_apart or self._has_lasted():
                 self.retry.reset()
             host = replace(host, broken_card=problem if fault else None)
             held = answer["processes"].items()
             return NvmlReading(host, {gpu: by and {int(pid): size for pid, size in by.items()} for gpu, by in held})
         host = replace(host, problem=_OWN_LOSS if own_loss else problem, driver_fault=None if own_loss else fault)
         # A process that has mapped the library keeps that copy, and the driver's module with it.
-        if error == _LIBRARY_NOT_FOUND and not self._is_apart:
+        if error == _LIBRARY_NOT_FOUND and not self.is_apart:
             return NvmlReading(host, lacks_the_library=True)
         return self._fail(host)
 
@@ -103,7 +94,9 @@ class Nvml:
         deadline = _DEADLINE if self._child else _FIRST_DEADLINE
         if not self._child:
             self._child, self._started_at = self._start(), time.monotonic()
-        return json.loads(self._child.ask(b"\n", deadline))
+        answer = json.loads(self._child.ask(b"\n", deadline))
+        self.library_was_replaced = answer["library_was_replaced"]
+        return answer
 
     def _fail(self, host: HostReading) -> NvmlReading:
         self.close()

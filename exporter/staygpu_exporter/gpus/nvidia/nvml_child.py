@@ -8,6 +8,7 @@ import ctypes
 import json
 import os
 import queue
+import re
 import resource
 import signal
 import subprocess
@@ -22,6 +23,7 @@ import pynvml
 _ORPHANED_AFTER = 3600  # Docker may lose its input without closing it, if it restarts under running containers
 _MOST_EVENTS = 100
 _MOST_FILES = 4096
+_DELETED_LIBRARY = re.compile(rb"/libnvidia-ml\.so[\d.]*//deleted ")
 
 
 def _or_none(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -55,9 +57,8 @@ def _read_gpu(index: int, handle: Any) -> dict[str, Any]:
         "utilization": rates and rates.gpu / 100,
         "temperature": _or_none(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         "minor": _or_none(pynvml.nvmlDeviceGetMinorNumber, handle),
-        "slowdowns": _or_none(
-            pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle
-        ),  # the older name is in every driver
+        # The older name is in every driver.
+        "slowdowns": _or_none(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle),
         "power": milliwatts and milliwatts / 1000,
     }
 
@@ -115,6 +116,13 @@ def _own_access_is_lost() -> bool:
     return False
 
 
+def _library_was_replaced() -> bool:
+    """A container keeps the libraries that it started with, so its NVML still works after a driver upgrade."""
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:  # noqa: PTH123
+        return bool(_DELETED_LIBRARY.search(mounts.read()))
+    return False
+
+
 def _nvidia_smi(arguments: list[str]) -> str | None:
     with suppress(OSError, subprocess.SubprocessError):
         return subprocess.check_output(["nvidia-smi", *arguments], text=True, errors="replace", timeout=30)
@@ -145,7 +153,8 @@ def main() -> None:
             reading = session.read()
         except pynvml.NVMLError as failure:
             reading = {"gpus": [], "processes": {}, "xids": [], "error": failure.value}
-        print(json.dumps(reading | {"own_access_lost": _own_access_is_lost()}), flush=True)
+        own = {"own_access_lost": _own_access_is_lost(), "library_was_replaced": _library_was_replaced()}
+        print(json.dumps(reading | own), flush=True)
 
 
 if __name__ == "__main__":

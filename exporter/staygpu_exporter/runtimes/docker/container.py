@@ -15,7 +15,7 @@ from staygpu_exporter.runtimes.docker.answers import Details, DeviceRequest, Net
 from staygpu_exporter.runtimes.docker.api import why_no_start
 from staygpu_exporter.runtimes.labels import doubtful_value
 from staygpu_exporter.runtimes.ports import narrowed, possible_ports
-from staygpu_exporter.text import NANOSECONDS, stamp_ns, stamp_seconds
+from staygpu_exporter.text import DAY, NANOSECONDS, stamp_ns, stamp_seconds
 
 _OTHER_GPUS = ("/dev/kfd", "/dev/dri", "/dev/dxg", "amd.com/gpu", "intel.com/gpu")
 _NVIDIA_DRIVERS = ("nvidia", "nvidia.cdi", "nvidia.runtime-hook")
@@ -23,7 +23,7 @@ _NVIDIA_CAPABILITIES = {"gpu", "nvidia", "compute", "compat32", "graphics", "uti
 _GPU_IN_AN_ERROR = re.compile(
     r"nvidia-c(?:ontainer|di|tk)|nvml error|CDI device|could not select device driver|/dev/nvidia|nvidia-persistenced"
 )
-_LEFT_OVER_AFTER = 86400  # a first start that failed so long ago was given up
+_LEFT_OVER_AFTER = DAY  # a first start that failed so long ago was given up
 _OWNERS = {
     "com.docker.swarm.task.id": "Swarm owns it and would fight a restart; run `docker service update --force`",
     "io.kubernetes.pod.name": "the kubelet owns it; run staygpu in its pod instead",
