@@ -5,7 +5,7 @@
 services:
   staygpu:
     build: ${STAYGPU_SOURCE:-..}
-    image: staygpu:0.2.0
+    image: staygpu:0.3.0
     pull_policy: never # it is built once, and again with `up --build`
     restart: unless-stopped
     logging: {driver: json-file, options: {max-size: 20m, max-file: "5"}}

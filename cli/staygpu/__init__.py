@@ -1,3 +1,3 @@
 """The `staygpu` command: settings, wiring and HTTP."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

@@ -12,7 +12,7 @@ spec:
       shareProcessNamespace: true # to see the runners, and whether they are working
       initContainers:
         - name: staygpu
-          image: staygpu:0.2.0
+          image: staygpu:0.3.0
           imagePullPolicy: IfNotPresent
           restartPolicy: Always # makes it a sidecar
           env:
