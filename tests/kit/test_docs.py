@@ -53,7 +53,7 @@ def test_the_commands():
     ],
 )
 def test_every_public_word_is_explained(page, heading, words):
-    assert sorted(row[0][0] for row in table(page, heading)) == sorted(words)
+    assert {row[0][0] for row in table(page, heading)} == set(words)
 
 
 @pytest.mark.parametrize(

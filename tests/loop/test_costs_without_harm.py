@@ -197,3 +197,11 @@ def test_a_model_is_not_moved_back_whose_projector_cannot_fit(machine, watch):
     box.load(pinned=True)
     box.print(*vision_load(16384, 2.5))
     assert watch().run(900).container()["moves"] == []
+
+
+def test_polls_after_a_request_do_not_hide_cold_loads_in_a_saved_log():
+    lines = [LISTENING, CARD]
+    for at in range(0, 6000, 1000):
+        poll = request(at + 990).replace('POST "/api/chat"', 'GET "/api/ps"')
+        lines += [*load(at, "chat"), request(at + 10), poll]
+    assert [hint.hint for hint in judged(*lines).hints] == ["cold_loads"]

@@ -45,3 +45,13 @@ def test_vram_alone_does_not_place_a_model_that_was_fitted_to_a_full_card(machin
 def test_a_child_that_takes_long_to_start_has_not_missed_the_gpu(machine, watch):
     llama_swap(machine, 0, state="starting")
     assert watch().run(400).status()["incidents"] == []
+
+
+def test_a_vllm_whose_worker_has_died_is_not_said_to_have_no_gpu(machine, watch):
+    answers = {"/metrics": 'vllm:num_requests_running{model_name="m"} 0\n'}
+    box = other_server(machine, "vllm/vllm-openai:v0.10.0", answers, 20 * GIB, RunnerArguments())
+    rig = watch().run(20)
+    assert rig.container()["state"] == "ok"
+    box.models["tiny"].vram = 0
+    assert rig.run(90).container()["state"] == "unknown"
+    assert rig.status()["incidents"] == []

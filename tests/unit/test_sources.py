@@ -21,10 +21,13 @@ from staygpu_exporter.gpus.nvidia.probe import read_probe
 from staygpu_exporter.host.family import servers_outside_containers
 from staygpu_exporter.logs.cursor import cursor_after
 from staygpu_exporter.model.container import Container, RunId
+from staygpu_exporter.model.engine import Served
 from staygpu_exporter.model.errors import ForbiddenError, SourceError
 from staygpu_exporter.model.grant import Platform
-from staygpu_exporter.model.readings import Cursor, LogReading
+from staygpu_exporter.model.readings import ApiReading, Cursor, LogReading
 from staygpu_exporter.model.value import replace
+from staygpu_exporter.observe.log import LogHistory
+from staygpu_exporter.observe.served import ServedModels
 from staygpu_exporter.runtimes.docker.answers import Details
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_exporter.runtimes.docker.frames import Frames
@@ -33,6 +36,7 @@ from staygpu_exporter.runtimes.kubernetes.pod import PodSettings, read_pod
 from staygpu_exporter.text import stamp_ns
 from staygpu_watchdog.remedies.restart.preflight import judge_by_nvml
 from tests.harness import serving
+from tests.harness.scene import scene
 from tests.loop.machine import HandedClock
 
 DENIED = "sh: can't open {}: Operation not permitted\n"
@@ -275,3 +279,9 @@ def test_each_way_that_a_pod_gets_a_gpu(spec, limits, sidecar_has_gpu, wants_gpu
 def test_a_server_outside_any_container_is_found_by_its_command():
     with subprocess.Popen(["/usr/local/bin/ollama serve"], executable="cat", stdin=subprocess.PIPE) as native:
         assert servers_outside_containers([engine_named("ollama")]) == {"ollama": native.pid}
+
+
+def test_a_load_is_known_to_be_over_only_when_the_poll_that_shows_it_has_been_answered():
+    served, container = ServedModels(), scene()[0].assessments[0].container
+    served.add(ApiReading(container.run, 100, (Served(name="m"),), took=3), LogHistory(container), lambda _: 0, 0)
+    assert served.models["m"].settled_by == 103

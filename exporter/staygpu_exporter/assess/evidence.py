@@ -80,7 +80,7 @@ def _evidence(entry: Listed, runner: Runner | None, observed: Observations, now:
         loaded_at = max(runner.started_at, entry.since if served.permanent else 0)
         is_unread = observed.runners.at < max(loaded_at, runner.shrank_at) + _ALLOCATES_WITHIN
         patience = _LONGEST_LOAD if is_listed and not observed.access.was_lost_at(loaded_at) else _ALLOCATES_WITHIN
-        ready_at = min(at for at in (ended_at, entry.settled_at, loaded_at + patience) if at >= runner.started_at)
+        ready_at = min(at for at in (ended_at, entry.settled_by, loaded_at + patience) if at >= runner.started_at)
         may_be_downloading = served.loading and not observed.access.was_lost_at(loaded_at)
         vram = None if is_loading or may_be_downloading else _telling_vram(runner, served, ready_at, observed, now)
     # A claim from before this load is about another. Against mere lines, bad news stands while the API answers.
@@ -123,6 +123,7 @@ def _telling_vram(runner: Runner, served: Served, ready_at: float, observed: Obs
     if runner.vram and runner.vram >= (served.size or 0) * WHOLE_SHARE:
         return runner.vram if observed.runners.at - runner.measured_at < GRACE else None
     may_be_leaving = runner.shrank_at > observed.served.at and observed.served.is_current(now)
+    may_be_leaving |= container.engine.has_workers and runner.shrank_at > 0  # it ends when a worker has
     lacks_nvidia = not container.wants_gpu or (probe and probe.has_no_nodes)
     may_use_another_driver = lacks_nvidia or container.other_gpu or container.grant.privileged
     is_telling = runner.measured_at >= ready_at and not may_be_leaving and (runner.vram or not may_use_another_driver)

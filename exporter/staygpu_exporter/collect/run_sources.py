@@ -86,7 +86,7 @@ class RunSources:
         try:
             models = container.engine.api.loaded_models(self._call, self._notes)[:_MOST_MODELS]
             named = tuple(replace(model, name=plain(model.name, 400)) for model in models)
-            return ApiReading(container.run, at, named)
+            return ApiReading(container.run, at, named, took=self._clock.now() - at)
         except SourceError as error:
             problem, is_unanswered = str(error), isinstance(error, UnansweredError)
         except (LookupError, TypeError, ValueError, AttributeError):

@@ -31,13 +31,16 @@ class Costs:
             self._at, zone = entry.at or self._at, _ZONE.search(entry.lead)
             self._zone = zone[1] if zone else self._zone
         elif isinstance(fact, facts.AccessLines) and self._zone:
-            self._at = time_of_last_line(fact.text, self._zone) or self._at
-        self._reloads.add_entry(entry, self._at)
+            self._at = self._time_of(fact.text) or self._at
+        self._reloads.add_entry(entry, self._at, self._time_of)
         if isinstance(fact, facts.Timing) and not fact.of_the_prompt and fact.tokens > 1 and (load := run.latest_load):
             # No timing line names its model. Beside other models, only the first after a load is surely its own.
             tokens, seconds = self._timings.get(load.line, (0, 0))
             if not tokens or len(run.loads) == 1:
                 self._timings[load.line] = tokens + fact.tokens, seconds + fact.seconds
+
+    def _time_of(self, access_lines: str) -> float | None:
+        return time_of_last_line(access_lines, self._zone)
 
     def add_load(self, load: Load) -> None:
         self._reloads.cards_size = self._log.run.cards_size

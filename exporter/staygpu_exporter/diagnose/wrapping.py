@@ -21,8 +21,8 @@ def join_broken_records(block: str) -> str:
     if not _OPEN_RECORD.search(block):
         return block
     lines = block.replace("\r\n", "\n").split("\n")
-    width, count = max(Counter(map(len, lines)).items())
-    width = width if count > 1 and width >= _LEAST_WIDTH else 0  # a break there may be inside a word
+    longest, count = max(Counter(map(len, lines)).items())
+    width = longest if count > 1 and longest >= _LEAST_WIDTH else None  # a break there may be inside a word
     for first, line in enumerate(lines):
         if (start := line.find("time=")) >= 0 and _NEW_RECORD.match(line, start):
             record, parts = _joined(lines[first : first + _MOST_PARTS], line[:start], width)
@@ -30,7 +30,7 @@ def join_broken_records(block: str) -> str:
     return "\n".join(lines)
 
 
-def _joined(lines: list[str], prefix: str, width: int) -> tuple[str, int]:
+def _joined(lines: list[str], prefix: str, width: int | None) -> tuple[str, int]:
     """The record, and how many lines it takes. One whose quote never closes was cut short, and takes no more."""
     record, whole, shape = lines[0], (lines[0], 1), _DIGIT.sub("0", prefix)
     for number, line in enumerate(lines[1:], 1):

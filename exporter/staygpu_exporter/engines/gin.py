@@ -55,8 +55,14 @@ def client_that_waited(text: str, seconds: float) -> str | None:
     return None
 
 
-def has_a_request(text: str) -> bool:
-    return bool(_REQUEST.search(text))
+def last_request(text: str) -> str | None:
+    """The line of the last inference request. Polls may follow it."""
+    while (found := text.rfind("POST")) >= 0:
+        start = text.rfind("\n", 0, found) + 1
+        if _REQUEST.search(line := text[start:].partition("\n")[0]):
+            return line
+        text = text[:start]
+    return None
 
 
 def time_of_last_line(text: str, zone: str) -> float | None:

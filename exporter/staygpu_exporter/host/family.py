@@ -40,7 +40,8 @@ def read_family(pids: Sequence[int], container: Container) -> tuple[list[Runner]
 
     runners, processes = [], []
     for pid, command, stat, arguments in members:
-        role = Role.SERVER if pid == server else Role.RUNNER if stat.parent == server else None
+        is_a_runner = stat.parent == server and not engine.has_workers  # a server cannot do without a worker
+        role = Role.SERVER if pid == server else Role.RUNNER if is_a_runner else None
         role = role or (Role.ORPHAN if _is_an_orphan(command, stat.parent, engine) else None)
         if arguments and role is not Role.ORPHAN:
             runners.append(Runner(pid, stat.started_at, arguments))

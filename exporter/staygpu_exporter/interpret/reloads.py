@@ -7,12 +7,12 @@ load. A running sidecar also knows each model's real expiry and when its runner 
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 
 from msgspec import Struct
 
-from staygpu_exporter.engines.gin import client_that_waited, has_a_request, has_an_own_load
+from staygpu_exporter.engines.gin import client_that_waited, has_an_own_load, last_request
 from staygpu_exporter.interpret.load import Load
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.hint import ReloadReason
@@ -82,12 +82,14 @@ class Reloads:
         self._fingerprint: int | None = None
         self._lines_to_search, self._is_loading = 0, False
 
-    def add_entry(self, entry: facts.LogEntry, at: float) -> None:
+    def add_entry(self, entry: facts.LogEntry, at: float, time_of: Callable[[str], float | None] | None = None) -> None:
+        """A saved log needs `time_of` an access line, since a run of them can span hours."""
         match fact := entry.fact:
             case facts.AccessLines():
                 self.own_action_at = at if has_an_own_load(fact.text) else self.own_action_at
-                if (stay := next(reversed(self.stays.values()), None)) and not self._is_loading:
-                    stay.used_at = at if has_a_request(fact.text) else stay.used_at
+                stay = next(reversed(self.stays.values()), None)
+                if stay and not self._is_loading and (line := last_request(fact.text)):
+                    stay.used_at = (time_of and time_of(line)) or at
                 if stay and self._lines_to_search:
                     stay.client = client_that_waited(fact.text, stay.seconds)
                     self._lines_to_search = 0 if stay.client else self._lines_to_search - 1

@@ -177,6 +177,7 @@ class ApiReading(RunReading):
     models: tuple[Served, ...] | None
     problem: str | None = None
     is_unanswered: bool = False  # the connection was accepted
+    took: float = 0.0
 
 
 class CheckReading(RunReading):

@@ -20,6 +20,7 @@ class Listed(Value):
     since: float = 0.0  # 0 if it was there at the first poll
     expires_at: float | None = None  # in loop time
     settled_at: float = 0.0  # a poll that showed its load to be over: Ollama's expiry moves with the clock until then
+    settled_by: float = 0.0  # when that poll's answer had come
     moved: tuple[float, float] = (0, 0)  # the polls between which its expiry last moved; the first may be 0
     was_pinned: bool = False  # until its expiry was brought forward to the present
 
@@ -49,7 +50,7 @@ class ServedModels:
     def add(self, read: ApiReading, log: LogHistory, load_began: Callable[[str | None], float], skew: float) -> None:
         """`load_began` gives the last sign that a model was being loaded. A poll before that has settled nothing."""
         before, at = self.models, read.at
-        self.models = {each.name: self._listed(each, at, load_began(each.key), skew) for each in read.models or ()}
+        self.models = {each.name: self._listed(each, read, load_began(each.key), skew) for each in read.models or ()}
         gone = {old.served.key: self.at for name, old in before.items() if name not in self.models}
         self.gone_after = dict([*self.gone_after.items(), *gone.items()][-_MOST_GONE:])
         for each in self.models.values():
@@ -75,16 +76,17 @@ class ServedModels:
         ]
         return (known[-1][0], max(lead for _, lead in known[-3:])) if known else (0, 0)
 
-    def _listed(self, served: Served, at: float, load_began: float, skew: float) -> Listed:
+    def _listed(self, served: Served, read: ApiReading, load_began: float, skew: float) -> Listed:
+        at = read.at
         old, expires_at = self.models.get(served.name), served.expires_at and served.expires_at - skew
         stands_still = old is not None and old.served.expires_at == served.expires_at
         old = old or Listed(served, since=at if self.at else 0)
-        settled_at = old.settled_at if old.settled_at > load_began else 0
+        settled_at, settled_by = (old.settled_at, old.settled_by) if old.settled_at > load_began else (0, 0)
         if not (settled_at or served.busy) and (expires_at is None or (stands_still and self.at > load_began)):
-            settled_at = at
+            settled_at, settled_by = at, at + read.took
         expires_at, moved = (old.expires_at, old.moved) if stands_still else (expires_at, (self.at, at))
         was_pinned = (old.served.pinned or old.was_pinned) and expires_at is not None and expires_at < at + _POLL_TAKES
-        return Listed(served, old.since, expires_at, settled_at, moved, was_pinned)
+        return Listed(served, old.since, expires_at, settled_at, settled_by, moved, was_pinned)
 
     def _may_have_left_unlisted(self, log: LogHistory) -> bool:
         """A model can come and go between two polls, or go just before the first."""
