@@ -43,6 +43,8 @@ from staygpu_watchdog.store.pause import read_pause
 from staygpu_watchdog.watchdog import Watchdog
 
 _EXIT_TO_HEAL = 75
+# A step assesses every container, so one for each log line would cost the square of their number.
+_REST_PER_STEP, _LONGEST_REST = 40, 0.5
 _LAST_MESSAGE_WITHIN = 6  # Docker kills ten seconds after its stop signal, and the loop may rest for three of them
 
 log = structlog.get_logger()
@@ -126,10 +128,14 @@ def run_sidecar(backends: Backends, tuning: Tuning, listen: tuple[str, int], sta
     with closing(backends.driver), closing(loop):
         serve(site, listener)
         gc.freeze()  # so that a collection skips all that was imported
+        report, rests_until = Report(), 0.0
         while not stop:
             try:
                 jobs.wait(loop.ask())
+                jobs.gather(rests_until - time.monotonic(), until_a_job_ends=bool(report.wanted))
+                began = time.thread_time()
                 snapshot, report = loop.step()
+                rests_until = time.monotonic() + min((time.thread_time() - began) * _REST_PER_STEP, _LONGEST_REST)
             except Exception:
                 log.exception("A step failed unexpectedly. The loop goes on.")
                 time.sleep(1)

@@ -4,6 +4,7 @@ import math
 import struct
 import subprocess
 from contextlib import suppress
+from functools import partial
 from itertools import dropwhile, pairwise
 from types import SimpleNamespace
 
@@ -12,7 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from staygpu_exporter.clock import Clock
 from staygpu_exporter.collect.follower import Follower
+from staygpu_exporter.collect.jobs import Jobs
 from staygpu_exporter.collect.run_sources import RunSources
 from staygpu_exporter.collect.server_api import ServerApi
 from staygpu_exporter.engines.catalog import engine_named
@@ -285,3 +288,11 @@ def test_a_load_is_known_to_be_over_only_when_the_poll_that_shows_it_has_been_an
     served, container = ServedModels(), scene()[0].assessments[0].container
     served.add(ApiReading(container.run, 100, (Served(name="m"),), took=3), LogHistory(container), lambda _: 0, 0)
     assert served.models["m"].settled_by == 103
+
+
+def test_a_rest_takes_in_what_jobs_post_and_ends_with_a_job_that_a_remedy_waits_for():
+    jobs, seen = Jobs(Clock()), []
+    jobs.start(("log",), lambda: [jobs.post(partial(seen.append, line)) for line in range(100)], lambda _: None)
+    jobs.gather(3600, until_a_job_ends=True)
+    assert seen == list(range(100))
+    assert not jobs.is_running("log")

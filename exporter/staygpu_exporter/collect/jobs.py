@@ -74,6 +74,13 @@ class Jobs:
                 return
             callback()
 
+    def gather(self, seconds: float, *, until_a_job_ends: bool) -> None:
+        """Runs the callbacks as they come, for that long."""
+        deadline, running = time.monotonic() + seconds, len(self._running)
+        while (left := deadline - time.monotonic()) > 0 and not (until_a_job_ends and len(self._running) < running):
+            self.wait(left)
+            self.collect()
+
     def _result_of(self, key: Key, work: Callable[[], _Result]) -> _Result | SourceError:
         try:
             return work()
