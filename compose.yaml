@@ -20,15 +20,21 @@ services:
       STAYGPU_CONTAINER: ollama
 
   prometheus:
-    extends: {file: deploy/monitoring.yaml, service: prometheus}
+    extends: {file: deploy/monitoring-base.yaml, service: prometheus}
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["prometheus:/prometheus"]
     profiles: [monitoring]
 
   alertmanager:
-    extends: {file: deploy/monitoring.yaml, service: alertmanager}
+    extends: {file: deploy/monitoring-base.yaml, service: alertmanager}
+    ports: ["127.0.0.1:9093:9093"]
+    volumes: ["alertmanager:/alertmanager"]
     profiles: [monitoring]
 
   grafana:
-    extends: {file: deploy/monitoring.yaml, service: grafana}
+    extends: {file: deploy/monitoring-base.yaml, service: grafana}
+    ports: ["127.0.0.1:3000:3000"]
+    volumes: ["grafana:/var/lib/grafana"]
     profiles: [monitoring]
 
 volumes:

@@ -1,39 +1,26 @@
 # Prometheus, Alertmanager and Grafana, for a Compose project of your own that has staygpu in it.
 #   include: [staygpu/deploy/sidecar.yaml, staygpu/deploy/monitoring.yaml]
-x-service: &service
-  restart: unless-stopped
-  logging: {driver: json-file, options: {max-size: 20m, max-file: "5"}}
-
+# Compose would merge them into services of yours with the same names, so their names and ports are their own.
+# A link gives only that one container the name which its settings use.
 services:
-  prometheus:
-    <<: *service
-    image: prom/prometheus:v3.5.0
-    ports: ["127.0.0.1:9090:9090"]
-    volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+  staygpu-prometheus:
+    extends: {file: monitoring-base.yaml, service: prometheus}
+    ports: ["127.0.0.1:11489:9090"]
+    volumes: ["staygpu-prometheus:/prometheus"]
+    links: ["staygpu-alertmanager:alertmanager"]
 
-  alertmanager:
-    <<: *service
-    image: prom/alertmanager:v0.28.1
-    command: [--config.file=/etc/alertmanager/alertmanager.yml, --storage.path=/alertmanager, --cluster.listen-address=]
-    ports: ["127.0.0.1:9093:9093"]
-    volumes: ["./alertmanager:/etc/alertmanager:ro", "alertmanager:/alertmanager"]
+  staygpu-alertmanager:
+    extends: {file: monitoring-base.yaml, service: alertmanager}
+    ports: ["127.0.0.1:11490:9093"]
+    volumes: ["staygpu-alertmanager:/alertmanager"]
 
-  grafana:
-    <<: *service
-    image: grafana/grafana:12.1.1
-    environment:
-      GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
-      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/staygpu.json
-      GF_ANALYTICS_REPORTING_ENABLED: "false"
-    ports: ["127.0.0.1:3000:3000"]
-    volumes:
-      - ../dashboards/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
-      - ../dashboards/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
-      - ../dashboards/staygpu.json:/etc/grafana/dashboards/staygpu.json:ro
-      - grafana:/var/lib/grafana
+  staygpu-grafana:
+    extends: {file: monitoring-base.yaml, service: grafana}
+    ports: ["127.0.0.1:11488:3000"]
+    volumes: ["staygpu-grafana:/var/lib/grafana"]
+    links: ["staygpu-prometheus:prometheus"]
 
 volumes:
-  prometheus:
-  alertmanager:
-  grafana:
+  staygpu-prometheus:
+  staygpu-alertmanager:
+  staygpu-grafana:

@@ -1,7 +1,7 @@
 # staygpu alone, for a Compose project of your own. It finds every container that has an NVIDIA GPU.
 # It asks for no GPU itself, so that it starts while the driver is broken.
 #   In your file:      include: [staygpu/deploy/sidecar.yaml]
-#   Or as an override: STAYGPU_SOURCE=./staygpu docker compose -f compose.yaml -f staygpu/deploy/sidecar.yaml up -d
+#   Or as an override: see docs/installing.md
 services:
   staygpu:
     build: ${STAYGPU_SOURCE:-..}

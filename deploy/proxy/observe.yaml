@@ -1,5 +1,5 @@
 # A non-root staygpu that can read one container and change nothing. See docs/security.md.
-#   docker compose -f compose.yaml -f deploy/proxy/observe.yaml up -d
+#   In .env: COMPOSE_FILE=compose.yaml:deploy/proxy/observe.yaml
 services:
   socket-proxy:
     image: wollomatic/socket-proxy:1.13.1

@@ -1,5 +1,5 @@
 # A non-root staygpu that can read, probe and restart one container, and no other. See docs/security.md.
-#   docker compose -f compose.yaml -f deploy/proxy/restart.yaml up -d
+#   In .env: COMPOSE_FILE=compose.yaml:deploy/proxy/restart.yaml
 services:
   socket-proxy:
     image: wollomatic/socket-proxy:1.13.1

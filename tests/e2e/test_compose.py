@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import PROJECT, fetch, run, until
-from tests.harness.lab import GPU, IMAGE, LONG, Box
+from tests.harness.lab import BASE_IMAGE, GPU, IMAGE, LONG, Box
 from tests.harness.sidecar import Endpoint
 
 
@@ -122,8 +122,8 @@ def test_it_joins_a_compose_file_of_ones_own(compose, tmp_path, way):
     if way == "include":
         own += re.search(r"```yaml\n(.*?)```", (PROJECT / "README.md").read_text(), re.DOTALL)[1]
     else:
-        compose.options += ["-f", "compose.yaml", "-f", "staygpu/deploy/sidecar.yaml"]
-        compose.variables["STAYGPU_SOURCE"] = "./staygpu"
+        lines = re.search(r"COMPOSE_FILE=[^`]*", (PROJECT / "docs/installing.md").read_text())[0]
+        (tmp_path / ".env").write_text(lines)
     (tmp_path / "compose.yaml").write_text(own)
     ollama = compose.up()
     ollama.load()
@@ -131,15 +131,23 @@ def test_it_joins_a_compose_file_of_ones_own(compose, tmp_path, way):
     assert compose.sidecar.status()["warnings"] == []
 
 
-def test_the_monitoring_services_can_be_included_and_bring_no_ollama(compose, tmp_path):
+def test_the_monitoring_services_can_be_included_beside_ones_own(compose, tmp_path):
     shutil.copytree(shutil.copytree(tmp_path, tmp_path.with_suffix(".source")), tmp_path / "staygpu")
     lines = re.search(r"```yaml\n(.*?)```", (PROJECT / "docs/alerts.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "compose.yaml").write_text(f"name: staygpu\n{lines}")
-    for image in re.findall(r"prom/\S+", (PROJECT / "deploy/monitoring.yaml").read_text()):
+    own = {"image": BASE_IMAGE, "command": ["sleep", "999"], "stop_signal": "KILL"}
+    services = json.dumps(dict.fromkeys(("grafana", "alertmanager"), own))
+    (tmp_path / "compose.yaml").write_text(f"name: staygpu\n{lines}services: {services}")
+    for image in re.findall(r"prom/\S+", (PROJECT / "deploy/monitoring-base.yaml").read_text()):
         compose.lab.script("image", image)
-    assert set(compose("config", "--services").stdout.split()) == {"staygpu", "prometheus", "alertmanager", "grafana"}
-    compose("up", "-d", "staygpu", "prometheus", "alertmanager")
-    until(lambda: '"health":"up"' in fetch("http://127.0.0.1:9090/api/v1/targets"), every=1)
+    merged = json.loads(compose("config", "--format", "json").stdout)["services"]
+    assert "ollama" not in merged
+    assert not merged["grafana"].keys() & {"environment", "ports", "volumes"}
+
+    compose("up", "-d", "alertmanager", "staygpu", "staygpu-prometheus")
+    until(lambda: '"health":"up"' in fetch("http://127.0.0.1:11489/api/v1/targets"), every=1)
+    until(lambda: "StaygpuBlind" in fetch("http://127.0.0.1:11489/api/v1/rules"), every=1)
+    found = compose("exec", "-T", "staygpu-prometheus", "busybox", "wget", "-qO-", "alertmanager:9093/-/healthy")
+    assert found.stdout == "OK"
 
 
 def test_the_readmes_docker_run_form(built_lab, tmp_path):

@@ -58,7 +58,7 @@ def test_one_incident_is_one_notification_and_every_query_shows_it(compose, tmp_
 
     with serving(webhook, GATEWAY) as address:
         hurry(tmp_path, address)
-        for image in re.findall(r"prom/\S+", (PROJECT / "deploy/monitoring.yaml").read_text()):
+        for image in re.findall(r"prom/\S+", (PROJECT / "deploy/monitoring-base.yaml").read_text()):
             compose.lab.script("image", image)
         compose.options += ["--profile", "monitoring"]
         compose.lab.script("image", "ollama/ollama:0.9.0")  # which logs context errors

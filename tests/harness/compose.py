@@ -53,7 +53,8 @@ class Compose:
 
     def _stand_in_for_the_proxy(self, override):
         """The proxy's image cannot be pulled, so the filter gets its name, and the shipped flags."""
-        self.options += ["-f", "compose.yaml", "-f", override]
+        (line,) = re.findall(rf"COMPOSE_FILE=\S*{override}.*", (PROJECT / "docs/security.md").read_text())
+        (self.directory / ".env").write_text(line)
         image, context = re.search(r"image: (\S+)", (PROJECT / override).read_text())[1], self.directory / "proxy"
         context.mkdir()
         shutil.copy(PROJECT / "tests/harness/socket_filter.py", context)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from staygpu.status import wording
 from staygpu_exporter.engines.ggml.arguments import model_key
 from staygpu_exporter.gpus.nvidia.join import join
 from staygpu_exporter.gpus.nvidia.nvml import NvmlReading
@@ -167,3 +168,13 @@ def test_model_runner_with_fewer_layers_by_request_is_ok(machine, watch):
     seen = watch().run(400).container()
     assert seen["models"][0]["placement"] == "partial"
     assert seen["state"] == "ok"
+
+
+def test_all_is_not_well_while_a_named_container_is_missing(machine, watch):
+    machine.add()
+    listing = machine.containers
+    machine.containers = lambda: replace(listing(), missing="there is no container named ollama")
+    rig = watch().run(60)
+    assert rig.container()["state"] == "ok"
+    assert rig.status()["ok"] is False
+    assert "a named container is missing" in wording.headline(rig.status())

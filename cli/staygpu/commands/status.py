@@ -22,8 +22,8 @@ _COLOURS = {"ok": "green", "fallback": "red", "at_risk": "yellow", "degraded": "
 def status_command(url: str | None, as_json: bool) -> int:
     """Show what a running sidecar sees.
 
-    The exit status is 0 if every container is ok, 1 if one is not, none is watched or the readings are old,
-    and 2 if the sidecar cannot be reached.
+    The exit status is 0 if every container is ok, 1 if one is not or is missing, none is watched or the readings are
+    old, and 2 if the sidecar cannot be reached.
     """
     url = (url or _own_url()).rstrip("/").removesuffix("/status")
     url = url if "://" in url else f"http://{url}"

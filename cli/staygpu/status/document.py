@@ -23,7 +23,8 @@ _MOST_ATTEMPTS = 10
 
 def status_document(snapshot: Snapshot, report: Report, *, simulated: bool, stalled_for: float = 0) -> Document:
     paused = report.pause.holds(snapshot.at)
-    is_well = all(seen.state is State.OK for seen in snapshot.assessments)
+    missing = snapshot.listing.missing if snapshot.listing else None
+    is_well = not missing and all(seen.state is State.OK for seen in snapshot.assessments)
     stall = f"These readings are {duration_text(stalled_for)} old, as staygpu's loop has stalled. Restart staygpu."
     return {
         "schema_version": 1,
@@ -37,6 +38,7 @@ def status_document(snapshot: Snapshot, report: Report, *, simulated: bool, stal
         "paused_until": snapshot.wall(report.pause.until) if paused and report.pause.until != math.inf else None,
         "sources": {name: _source(problem) for name, problem in snapshot.sources.items()},
         "warnings": [stall] * bool(stalled_for) + _warnings(snapshot, report),
+        "missing": missing,
         "left_out": list(snapshot.listing.left_out if snapshot.listing else ()),
         "containers": [_container(seen, snapshot, report) for seen in snapshot.assessments],
         "gpus": [_gpu(gpu, snapshot) for gpu in (snapshot.host.gpus if snapshot.host else ())],

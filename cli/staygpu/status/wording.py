@@ -50,6 +50,7 @@ def headline(document: Entry) -> str:
     parts += [f"{counted(count, 'container')} {what}" for count, what in counts if count]
     if not any(count for count, _ in counts):
         parts.append(f"{counted(len(containers), 'container')} ok")
+    parts += ["a named container is missing"] * bool(document["missing"])
     hints = sum(len(each["hints"]) for each in containers)
     return ", ".join([*parts, *[counted(hints, "hint")] * bool(hints)])
 

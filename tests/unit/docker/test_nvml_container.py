@@ -2,9 +2,11 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from staygpu_exporter.gpus.nvidia.driver import NvidiaDriver
 from staygpu_exporter.gpus.nvidia.nvml import Nvml
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.grant import Platform
@@ -76,3 +78,27 @@ def test_containers_that_each_answer_only_once_are_started_ever_more_seldom(monk
         monkeypatch.setattr(time, "monotonic", lambda now=now: now)
         nvml.read()
     assert 10 < len(starts) < 20
+
+
+@pytest.mark.parametrize(("is_replaced", "most_starts"), [(False, 2), (True, 18)])
+def test_a_new_container_is_seldom_started_and_one_that_cannot_after_an_upgrade_is_a_fault(
+    monkeypatch, is_replaced, most_starts
+):
+    def start():
+        starts.append(time.monotonic())
+        if len(starts) > 1:
+            raise SourceError("no container with a GPU starts (open /usr/lib/libcuda.so.570.1: no such file)")
+        return SimpleNamespace(ask=lambda *_: json.dumps(answer), end=lambda: True)
+
+    card = {"uuid": "GPU-1", "index": 0, "name": "Card", "driver": "570"}
+    answer = {"gpus": [card], "error": None, "own_access_lost": False, "xids": [], "processes": {}}
+    answer["library_was_replaced"], starts, faults = is_replaced, [], {}
+    monkeypatch.setattr(time, "monotonic", lambda: 0)
+    driver = NvidiaDriver()
+    driver.nvml, driver._fresh_nvml = Nvml(start), Nvml(start)
+    for now in range(0, 3700, 20):
+        monkeypatch.setattr(time, "monotonic", lambda now=now: now)
+        faults[now] = driver.read(()).driver_fault
+    assert 1 < len(starts) <= most_starts
+    assert faults[200] is None
+    assert faults[260] == ("driver_mismatch" if is_replaced else None)

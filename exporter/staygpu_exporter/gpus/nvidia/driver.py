@@ -51,6 +51,8 @@ class NvidiaDriver:
             self._renewed_at, fresh = time.monotonic(), self.read_anew()
             if fresh.driver_fault is Cause.DRIVER_MISMATCH or fresh.gpus:
                 self._mismatch = fresh.problem or ""
+            elif was_replaced and knew_that:  # the first try may have come in the middle of an installation
+                self._mismatch = f"the host's driver was replaced, and {fresh.problem}"
             if fresh.gpus and was_replaced:  # the same version was installed again
                 self.nvml.close()
                 self._library_was_replaced = False
