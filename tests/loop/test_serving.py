@@ -42,6 +42,25 @@ def test_a_hung_runner_is_never_ok_and_is_killed_after_the_limit_and_no_sooner(m
     assert box.starts == 1
     assert titles(rig.run(600).machine) == ["box is well again"]
     assert "Killed the stuck runner" in machine.messages[0][1].body
+    assert "lasted 5m" in machine.messages[0][1].body
+    (incident,) = rig.status()["incidents"]
+    assert incident["slow"][0][1] - incident["slow"][0][0] >= STUCK_AFTER
+
+
+def test_it_is_not_ok_between_a_kill_and_the_reload(box, rig):
+    box.models["tiny"].hang = "stopped"
+    rig.until(lambda: rig.container()["kills"])
+    while not rig.container()["kills"][0]["outcome"]:
+        assert rig.container()["state"] != "ok"
+        rig.step()
+
+
+def test_a_stopped_runner_with_no_request_is_neither_ok_nor_killed(machine, box, rig):
+    box.models["tiny"].hang, box.connections = "stopped", lambda: ""
+    seen = rig.run(STUCK_AFTER + 60).container()
+    assert seen["state"] == "unknown"
+    assert "is stopped by a signal" in seen["summary"]
+    assert seen["kills"] == []
 
 
 def test_a_pin_that_a_waiting_request_has_cleared_comes_back(box, rig):

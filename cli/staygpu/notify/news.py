@@ -58,7 +58,7 @@ class News(Value, kw_only=True):
 
     @property
     def began(self) -> float:
-        return began(self.entries[-1].incident)
+        return _proven(self.entries[-1].incident)
 
 
 def began(incident: Incident) -> float:
@@ -68,6 +68,10 @@ def began(incident: Incident) -> float:
 
 def ended(incident: Incident, now: float) -> float:
     return incident.ended - incident.skew if incident.ended else now
+
+
+def _proven(incident: Incident) -> float:
+    return began(incident) + incident.proven_after
 
 
 def due_news(snapshot: Snapshot, report: Report, marks: Mapping[str, Stage], told: Sequence[SentMessage]) -> list[News]:
@@ -120,10 +124,10 @@ def _news(
     is_stopped = attempt is not None and attempt.phase is Phase.STARTING
     is_in_hand = bool(decision and decision.remedy and decision.held in ROUTINE_WAITS) and not is_stopped
     if (is_stopped or (has_failed and not is_in_hand)) and marks.get(last.incident.key) != "failed":
-        return news("failed", (attempt.began if attempt else began(last.incident)) + _GRACE, [last.incident])
+        return news("failed", (attempt.began if attempt else _proven(last.incident)) + _GRACE, [last.incident])
     if untold:
         about = [incident for incident in untold if not incident.ended] or untold[-1:]
-        return news("open", began(about[0]) + (_PATIENCE if is_in_hand else _GRACE), about)
+        return news("open", _proven(about[0]) + (_PATIENCE if is_in_hand else _GRACE), about)
     return news("open", math.inf, []) if is_in_hand else None  # never due, but the rest of its wave waits for it
 
 

@@ -15,6 +15,7 @@ from staygpu_exporter.explain.exposure import ASK_DOCTOR
 from staygpu_exporter.host.family import servers_outside_containers
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.errors import SourceError
+from staygpu_exporter.model.fault import CARD_UNUSABLE
 from staygpu_exporter.model.readings import Access, HostReading, Listing, Probe
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.value import Value
@@ -200,7 +201,8 @@ def _exposure(seen: Assessment, host: HostReading, guard: Guard | None) -> Itera
         yield Check(mark, "Guard", guarding.sentence)
         optional = f"It is guarded, so the fix below is optional. Otherwise it is {verdict[0].lower()}{verdict[1:]}"
         fix = (exposure.permanent_fix or "").removesuffix(ASK_DOCTOR)
-        parts = [optional if guarding.holds else verdict, _MEND_FIRST if seen.faults else None, fix, exposure.steps]
+        mend_first = None if seen.causes.isdisjoint(CARD_UNUSABLE) else _MEND_FIRST
+        parts = [optional if guarding.holds else verdict, mend_first, fix, exposure.steps]
         yield Check(mark, "Exposure", "\n".join(filter(None, parts)))
 
 

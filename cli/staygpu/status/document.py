@@ -49,7 +49,8 @@ def status_document(snapshot: Snapshot, report: Report, *, simulated: bool, stal
 
 
 def incident_document(entry: HistoryEntry) -> Document:
-    return {key: value for key, value in asdict(entry.incident).items() if key not in ("run", "skew")} | {
+    internal = ("run", "skew", "proven_after")
+    return {key: value for key, value in asdict(entry.incident).items() if key not in internal} | {
         "slow_since": entry.incident.slow_since,
         "holders": [{"name": name, "bytes": size} for name, size in entry.incident.holders],
         "remedy": entry.remedy,

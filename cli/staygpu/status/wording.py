@@ -101,7 +101,7 @@ def what_to_do(container: Entry, fault: Entry) -> str | None:
     """Without the permanent fix, and without the hazard of a restart where the watchdog's own line gives it."""
     advice = fault["advice"].removeprefix(container["watchdog"]["why"]).replace(container["permanent_fix"] or "", "")
     is_in_hand = container["watchdog"]["remedy"] and container["watchdog"]["held"] in (None, "busy", "queued")
-    return f"{'If you cannot wait' if is_in_hand else 'What to do'}: {advice.strip()}" if advice.strip() else None
+    return f"{'To do it yourself' if is_in_hand else 'What to do'}: {advice.strip()}" if advice.strip() else None
 
 
 def blind_spots(container: Entry) -> Iterator[str]:
@@ -117,7 +117,7 @@ def watchdog(container: Entry) -> str | None:
     if held == "observe_mode":  # no wait ends that
         return f"There will be no {what}. {why}"
     if held:
-        return f"The {what} waits. {why}"
+        return f"A {what} is due. {why}" if held == "busy" else f"The {what} waits. {why}"
     return why if remedy or container["findings"] else None
 
 

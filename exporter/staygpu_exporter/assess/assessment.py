@@ -87,8 +87,10 @@ def _blind_spots(view: View) -> Iterator[BlindSpot]:
     observed, container, now = view.observed, view.observed.container, view.now
     if container.engine.api and not observed.served.is_current(now) and observed.current_runners(now) is None:
         yield BlindSpot.MODELS
-    for model in (model for model in view.models if not (model.is_as_wished or model.is_settling)):
-        yield BlindSpot.PLACEMENT if model.placement is Placement.UNKNOWN else BlindSpot.WISH
+    for model in view.models:
+        was_killed = model.runner_has_ended and observed.watchdog.killed_at > model.loaded_at
+        if was_killed or not (model.is_as_wished or model.is_settling):
+            yield BlindSpot.PLACEMENT if model.placement is Placement.UNKNOWN else BlindSpot.WISH
     was_probed = now - observed.access.opened_at < 2 * observed.settings.probe_interval + GRACE
     cannot_be_probed = observed.access.cannot_tell or not observed.settings.probe_interval
     uses_it = cannot_be_probed and any(model.placement in ON_GPU for model in view.models)

@@ -39,6 +39,7 @@ def stuck(view: View) -> Iterator[Fault]:
                 remedy=Remedy.RESTART if is_the_server else Remedy.KILL_RUNNER,
                 models=tuple(model.name for model in (view.models if is_the_server else models)),
                 process=part.process.id,
+                since=since,
                 stops_everything=all(
                     each is part or (is_the_server and each.computed_at < since) for each in _runners(view)
                 ),
@@ -62,6 +63,7 @@ def stuck_by_its_own_counters(view: View) -> Iterator[Fault]:
             detail=f"For {duration_text(patience)} or more, a request has waited while {proof}.",
             remedy=Remedy.RESTART,
             models=tuple(model.name for model in view.models),
+            since=max(since, min(by for _, by in work.senders.values())),
             stops_everything=True,
             proof=proof,
         )
@@ -109,8 +111,9 @@ def _signs(view: View) -> Iterator[tuple[float, str]]:
         if since := _hung_since(part, view):
             symptom = _SYMPTOMS[part.response or Response.SILENT]
             yield since, f"A request is waiting while {_name_of(part, view)} {symptom}."
-    if work.server and work.server.process.is_stopped:
-        yield now, "The server's process is stopped by a signal."
+    for part in work.parts.values():
+        if part.process.is_stopped and part.process.role is not Role.ORPHAN:
+            yield now, f"No request can be answered while {_name_of(part, view)} {_SYMPTOMS[Response.STOPPED]}."
     still_since = observed.traffic.progressed_at
     is_silent_work = max(work.card_loaded_at, work.workers_computed_at) > served.at - 2 * observed.settings.interval
     is_awaited = observed.traffic.tally and work.sockets.clients

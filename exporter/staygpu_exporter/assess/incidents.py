@@ -57,7 +57,7 @@ class Incidents:
 def _going_on(run: _Run, seen: Assessment, now: float, skew: float) -> Iterator[IncidentChange]:
     for fault in seen.faults:
         known, slowed = run.open.get(fault.cause), [model for model in seen.models if model.name in fault.models]
-        incident = _updated(known or _new(seen, fault, now + skew, skew), seen, fault)
+        incident = _updated(known or _new(seen, fault, now, skew), seen, fault)
         # A program without an API shows no models. After its fallback, its work stays on the CPU.
         has_fallen = fault.state is State.FALLBACK and not (seen.container.engine.api and incident.slow)
         if has_fallen or any(model.is_current for model in slowed):
@@ -97,14 +97,17 @@ def _end(run: _Run, cause: Cause, now: float) -> IncidentChange:
     return IncidentChange(incident)
 
 
-def _new(seen: Assessment, fault: Fault, began: float, skew: float) -> Incident:
+def _new(seen: Assessment, fault: Fault, now: float, skew: float) -> Incident:
+    began = round((fault.since or now) + skew, 3)
     return Incident(
         container=seen.container.name,
         run=seen.container.run,
         cause=fault.cause,
         state=fault.state,
         summary=plain(fault.what_happened, 400),
-        began=round(began, 3),
+        began=began,
+        proven_after=now - (fault.since or now),
+        slow=((began, round(now + skew, 1)),) if fault.since else (),
         skew=skew,
     )
 

@@ -36,6 +36,7 @@ class Incident(Value, kw_only=True):
     state: State  # the worst that it reached
     summary: str
     began: Seconds
+    proven_after: Seconds = 0.0  # a hang is dated back to its first sign
     ended: Seconds | None = None
     models: tuple[str, ...] = ()  # those that it slowed
     slow: tuple[tuple[Seconds, Seconds], ...] = ()  # the spans in which it was seen to slow a model

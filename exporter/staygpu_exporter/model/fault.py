@@ -43,7 +43,7 @@ MEANING = {
     Cause.DEVICE_PERMISSION: "The server's user may not open the GPU's device files.",
     Cause.GPU_DISABLED: "A setting keeps the server from using the GPU.",
     Cause.BACKEND_MISSING: "The program did not load its GPU backend, the library that does the work on the card.",
-    Cause.SERVER_STUCK: "The server is stuck.",
+    Cause.SERVER_STUCK: "The server got stuck.",
     Cause.RUNNER_LEAKED: "A runner has outlived its server.",
     Cause.START_FAILED: "The container could not start, because its GPU was not ready.",
     Cause.SERVER_EXITED: "The server ended, and nobody had asked it to.",
@@ -113,6 +113,7 @@ class Fault(Value, kw_only=True):
     remedy: Remedy | None = None  # what cures it. For lost access, the guard is tried before a restart.
     models: tuple[str, ...] = ()  # the names of those that it slows
     process: ProcessId | None = None  # the one that hangs or has leaked
+    since: float | None = None  # where its proof took time: when it began
     stops_everything: bool = False  # no request to this server can end, so a restart need wait for none
     of_the_host: bool = False  # every container on the card has it
     proof: str | None = None  # a reading that no client can forge. staygpu applies a remedy only with one.

@@ -10,8 +10,9 @@ from staygpu_exporter.gpus.nvidia.driver import NvidiaDriver
 from staygpu_exporter.gpus.nvidia.nvml import Nvml
 from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.grant import Platform
+from staygpu_exporter.runtimes.docker.answers import Summary
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
-from staygpu_exporter.runtimes.docker.nvml_container import gpu_request
+from staygpu_exporter.runtimes.docker.nvml_container import NvmlContainers, gpu_request
 from tests.unit.docker.fake import container, details
 
 ALL = {"Count": -1, "Capabilities": [["gpu", "utility"]]}
@@ -102,3 +103,10 @@ def test_a_new_container_is_seldom_started_and_one_that_cannot_after_an_upgrade_
     assert 1 < len(starts) <= most_starts
     assert faults[200] is None
     assert faults[260] == ("driver_mismatch" if is_replaced else None)
+
+
+def test_only_an_old_container_that_never_started_is_removed():
+    left = [Summary(id=name, created=time.time() - age) for name, age in (("old", 100), ("about-to-start", 1))]
+    calls = []
+    NvmlContainers(SimpleNamespace(get=lambda *_: left, call=lambda *call: calls.append(call)), "")._remove_unstarted()
+    assert calls == [("DELETE", "/containers/old")]

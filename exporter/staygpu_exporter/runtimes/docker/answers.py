@@ -140,6 +140,7 @@ class Summary(_Answer):
     """From `docker ps`."""
 
     id: str
+    created: float = 0
     image: str = ""
     labels: dict[str, str] = {}
     names: tuple[str, ...] = ()

@@ -9,6 +9,7 @@ import json
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -77,11 +78,12 @@ class NvmlContainers:
         return child
 
     def _remove_unstarted(self) -> None:
-        """A sidecar that was killed between two calls has left one."""
+        """A sidecar that was killed between two calls has left one. A new one may be another's, about to start."""
         filters = json.dumps({"label": [f"{PREFLIGHT_LABEL}=nvml"], "status": ["created"]})
         for left in self._api.get("/containers/json", list[Summary], {"all": 1, "filters": filters}):
-            with suppress(NotFoundError):
-                self._api.call("DELETE", container_path(left.name))
+            if time.time() - left.created > _START_TIMEOUT:
+                with suppress(SourceError):
+                    self._api.call("DELETE", container_path(left.name))
 
 
 def _definition(own: Details, request: dict[str, Any]) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def _scope_of(container: Container) -> str:
     if scope in cgroup or (container.id == own_container_id() and container.platform.cgroup_driver == "systemd"):
         return scope
     raise CannotGuardError(
-        "it is in no systemd scope, which needs Docker's systemd cgroup driver; use the permanent fix"
+        "it is in no systemd scope. The guard needs Docker's systemd cgroup driver; use the permanent fix"
     )
 
 
