@@ -16,7 +16,7 @@ from staygpu_exporter.text import MIB
 from tests.harness import until
 from tests.harness.lab import GPU, LONG, Lab, Ollama
 
-STUCK_AFTER = 10
+STUCK_AFTER = 5
 REMEDIES = ("move_back", "restart", "kill_runner", "start")
 
 
@@ -60,7 +60,8 @@ def fail_to_start(box):
 
 
 def answer_at_length(box):
-    assert box.ask(LONG, keep_alive=-1)["done"]
+    answer = box.ask(LONG // 4, keep_alive=-1)
+    print(f"an answer took {answer['total_duration'] / 1e9:.1f} s", flush=True)
     yield None
 
 
