@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check --no-cache-dir
-PYTEST := $(BIN)/pytest
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 MONITORING := deploy/kubernetes/components/monitoring
 
 .PHONY: demo test test-all test-quick test-kubernetes test-guest test-current simulate lint lab generate bench soak
@@ -12,7 +12,7 @@ demo: .venv/product
 # Safe on any machine: it writes only to the checkout and to a scratch directory, which it removes.
 test test-quick: lint
 	@scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
-	  HOME=$$scratch TMPDIR=$$scratch $(PYTEST) -n 2 -m "not lab and not kubernetes and not guest"
+	  HOME=$$scratch TMPDIR=$$scratch $(PYTEST) -n 4 --dist worksteal -m "not lab and not kubernetes and not guest"
 	@echo
 	@echo "Not run: the stories on real Docker, Ollama, systemd and Kubernetes, and any test that is listed above as skipped."
 	@echo "'make test-all' runs everything. It needs root on a spare x86-64 Debian machine, where it installs packages."

@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("image"))
         elif "lab" in item.fixturenames:
             item.add_marker(pytest.mark.lab)
-    items.sort(key=lambda item: not {"cluster", "lab"} & set(item.fixturenames))
+    items.sort(key=lambda item: not {"cluster", "lab", "browser", "package"} & set(item.fixturenames))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -53,9 +53,10 @@ class Rig:
         self.snapshot, self.report = self.loop.step()
 
     def run(self, seconds):
+        """In a long wait, a step that starts no job is followed by the loop's longest rest."""
         end = self.machine.clock.uptime + seconds
         while self.machine.clock.uptime < end:
-            self.step()
+            self.step(least_pause=3 if seconds >= 300 else 0)
         return self
 
     def until(self, condition, within=600):

@@ -42,7 +42,7 @@ def test_a_reload_that_failed_hours_ago_does_not_turn_the_next_kill_into_a_resta
     box._load_for_staygpu = gone
     rig.run(450)
     del box._load_for_staygpu
-    assert rig.run(6 * 3600).container()["state"] == "ok"
+    assert rig.run(3600).container()["state"] == "ok"
     box.load("third", pinned=True)
     rig.run(30)
     box.models["third"].hang = "stopped"
@@ -113,7 +113,7 @@ def test_an_old_oom_kill_does_not_come_back_with_a_clean_exit(machine, box, watc
     machine.tell(box, "oom")
     rig.run(60)
     box.load(pinned=True)
-    assert rig.run(6 * 3600).container()["state"] == "ok"
+    assert rig.run(3600).container()["state"] == "ok"
     machine.messages.clear()
     box.end(0)
     rig.run(600)

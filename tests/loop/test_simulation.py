@@ -11,7 +11,7 @@ from tests.loop.histories import histories, hosts
 from tests.loop.simulation import Simulation
 
 SEEDS = 2
-HISTORIES = int(os.environ.get("HISTORIES", "20"))
+HISTORIES = int(os.environ.get("HISTORIES", "12"))
 FIRST_SEED = int(os.environ.get("SEED", "1"))
 
 

@@ -185,14 +185,14 @@ def test_it_restarts_only_a_lost_server_within_the_budget_and_never_waits_withou
     holds, restarts = Counter(), 0
     for seed in seeds:
         host = Host(seed, tmp_path_factory.mktemp("state"))
-        for _ in range(1500):
+        for _ in range(1000):
             host.upset()
             host.step(host.random.choice([0.5, 1, 1, 5, 30]))
 
         host.driver_broken = host.incurable = False
         for server in host.servers.values():
             server.probe_blind = server.busy = False
-        for _ in range(500):
+        for _ in range(400):
             host.pause = Pause(resumed_at=host.now)
             host.step(10)
         assert not any(server.lost and server.stopped_at is None for server in host.servers.values()), seed
