@@ -87,6 +87,10 @@ class Loop:
         """Starts the jobs that are due. Returns how long to wait for their answers before the next step."""
         return self._monitor.ask(self._wanted)
 
+    def needs_a_step(self) -> bool:
+        """Steps are most of the idle CPU time."""
+        return self._jobs.wait(0) or not self._monitor.is_resting
+
     def step(self) -> tuple[Snapshot, Report]:
         self._journal.keep_up()
         self._jobs.collect()
@@ -132,6 +136,8 @@ def run_sidecar(backends: Backends, tuning: Tuning, listen: tuple[str, int], sta
         while not stop:
             try:
                 jobs.wait(loop.ask())
+                if not loop.needs_a_step():
+                    continue
                 jobs.gather(rests_until - time.monotonic(), until_a_job_ends=bool(report.wanted))
                 began = time.thread_time()
                 snapshot, report = loop.step()

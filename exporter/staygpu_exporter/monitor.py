@@ -29,7 +29,8 @@ from staygpu_exporter.observe.observations import WatchSettings
 from staygpu_exporter.observe.xids import Xids
 from staygpu_exporter.watch import Watch
 
-_BUSY_TICK, _TICK, _RESTING_TICK = 0.25, 1.0, 3.0  # seconds between steps, which are most of the idle CPU time
+_BUSY_TICK, _TICK, _RESTING_TICK = 0.25, 1.0, 3.0  # the longest waits for a job, in seconds
+_LONGEST_QUIET = 6.0  # just over the default --interval, so that an idle loop steps only when a reading comes
 
 
 class Monitor:
@@ -44,6 +45,7 @@ class Monitor:
         self._listing: Listing | None = None
         self._host: HostReading | None = None
         self._xids = Xids(checkpoint.xids if checkpoint else ())
+        self._looked_at, self._can_rest = 0.0, False
 
     def ask(self, wanted: Wanted) -> float:
         """Starts the jobs that are due. Returns how long the loop may wait for their answers."""
@@ -52,13 +54,20 @@ class Monitor:
         if jobs & {Job.READ_HOST, Job.CHECK}:
             self._collector.read_host_soon()
         self._start_jobs(wanted, now := self._clock.now())
+        self._can_rest = not wanted and all(watch.is_calm for watch in self._watches.values())
         if jobs & {Job.PROBE, Job.POLL, Job.LIST}:
             return min(self._collector.tick(), _BUSY_TICK)
-        can_rest = all(watch.can_rest_until(now + _RESTING_TICK, wanted) for watch in self._watches.values())
-        return min(self._collector.tick(), _RESTING_TICK if can_rest else _TICK)
+        is_due_soon = any(watch.schedule.due(wanted, now + _RESTING_TICK) for watch in self._watches.values())
+        return min(self._collector.tick(), _RESTING_TICK if self._can_rest and not is_due_soon else _TICK)
+
+    @property
+    def is_resting(self) -> bool:
+        """All is well, so only a reading calls for another look."""
+        return self._can_rest and self._clock.now() - self._looked_at < _LONGEST_QUIET
 
     def look(self) -> Snapshot:
-        snapshot = self._look(self._clock.now())
+        self._looked_at = self._clock.now()
+        snapshot = self._look(self._looked_at)
         # Saved before anything is published: a kill in between loses a count, and never doubles one.
         if self._checkpoint:
             self._checkpoint.save({name: watch.counted for name, watch in self._watches.items()}, self._xids.standing)

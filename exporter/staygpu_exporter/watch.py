@@ -14,7 +14,7 @@ from staygpu_exporter.model import readings
 from staygpu_exporter.model.container import Container
 from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.job import Job, Wanted
+from staygpu_exporter.model.job import Job
 from staygpu_exporter.model.snapshot import Assessment
 from staygpu_exporter.model.value import asdict, replace
 from staygpu_exporter.model.vocabulary import ON_GPU, State
@@ -94,8 +94,9 @@ class Watch:
         """Its start, or 0."""
         return max((each.loaded_at for each in self._last.models if each.vram and each.placement in ON_GPU), default=0)
 
-    def can_rest_until(self, moment: float, wanted: Wanted) -> bool:
-        return self._last.state is State.OK and not self.counted.causes and not self.schedule.due(wanted, moment)
+    @property
+    def is_calm(self) -> bool:
+        return self._last.state is State.OK and not self.counted.causes
 
     def assess(self, around: Surroundings, now: float) -> Assessment | None:
         """None while a run's backlog and first answers are still to come."""

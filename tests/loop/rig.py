@@ -50,7 +50,8 @@ class Rig:
             else:
                 job()
         clock.sleep(_IDLE_TICK if len(self.pending) < len(started) else max(pause, _IDLE_TICK))
-        self.snapshot, self.report = self.loop.step()
+        if self.loop.needs_a_step():
+            self.snapshot, self.report = self.loop.step()
 
     def run(self, seconds):
         """In a long wait, a step that starts no job is followed by the loop's longest rest."""

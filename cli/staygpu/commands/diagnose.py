@@ -34,8 +34,7 @@ def diagnose_command(file: str | None, container: str | None, as_json: bool) -> 
     texts = _container_log(container) if container else _file(file or "-")
     diagnosis = diagnose(_with_progress(texts) if sys.stderr.isatty() else texts)
     if as_json:
-        json.dump(json_report(diagnosis), sys.stdout, indent=2)
-        click.echo()
+        click.echo(json.dumps(json_report(diagnosis), indent=2))
     else:
         click.echo("\n".join(text_report(diagnosis)))
     return _EXIT[diagnosis.verdict]

@@ -59,10 +59,11 @@ class Jobs:
         """For a job's thread: has the loop's thread make this call."""
         self._callbacks.put(callback)
 
-    def wait(self, timeout: float) -> None:
-        """Returns as soon as a job has something to hand over."""
+    def wait(self, timeout: float) -> bool:
+        """Returns True as soon as a job has something to hand over."""
         with suppress(queue.Empty):
             self._next = self._next or self._callbacks.get(timeout=max(timeout, 0))
+        return self._next is not None
 
     def collect(self) -> None:
         """Runs the callbacks that are waiting, but for no longer than would delay a decision."""

@@ -8,7 +8,8 @@ from collections import Counter
 
 # The bound keeps the search linear in a paste that has lost all its line breaks.
 _CLOSED = r'(?:[^"\n\\]++|\\.|"(?:[^"\n\\]++|\\.)*+"){0,40}+'
-_OPEN_RECORD = re.compile(rf'level={_CLOSED}(?:"|\n++[^\n="]{{0,100}}+=(?:{_CLOSED})")')
+# It starts at the equals sign, which access lines do not have.
+_OPEN_RECORD = re.compile(rf'=(?<=level=){_CLOSED}(?:"|\n++[^\n="]{{0,100}}+=(?:{_CLOSED})")')
 _OPEN_QUOTE = re.compile(rf'{_CLOSED}"')
 _FIELD = re.compile(r" *(?!time=|level=)[\w.]{1,100}=")
 _NEW_RECORD = re.compile(r"time=\d{4}-|\[GIN\] ")

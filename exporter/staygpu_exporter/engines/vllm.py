@@ -5,8 +5,6 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from staygpu_exporter.engines.ggml.arguments import option
 from staygpu_exporter.logs.patterns import SIZE
 from staygpu_exporter.model import facts
@@ -53,6 +51,8 @@ _RULES: tuple[Rule, ...] = (
 
 def _loaded_models(call: Call, _notes: dict[str, Any]) -> list[Served]:
     """/metrics needs no API key. With --disable-log-stats it names no model."""
+    from prometheus_client.parser import text_string_to_metric_families  # slow to import, and `diagnose` needs none
+
     lines = (line for line in call("/metrics").splitlines() if line.startswith("vllm:") and "_bucket{" not in line)
     by_model: dict[str, Counter[str]] = defaultdict(Counter)
     for family in text_string_to_metric_families("\n".join(lines)):
