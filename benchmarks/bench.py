@@ -118,6 +118,7 @@ def idle(lab):
             stack.callback(peers[-1].kill)
         sidecar = stack.enter_context(closing(Imaged(lab, f"--probe-interval={GUARDED_INTERVAL}")))
         sidecar.wait_for("model_placement", placement="gpu")
+        until(lambda: sidecar.value("container_gpu_memory_bytes"))  # or the start of NVML's reader would count as idle
         log.write_text(box.log())
         until(lambda: re.search(r"loads_finished\S* 1", fetch("http://127.0.0.1:3903/metrics")))
         show("idle, scraped every 15 s: CPU", own_share := idle_share(sidecar, 3903, 9100), "%")

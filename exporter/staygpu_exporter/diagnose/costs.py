@@ -27,6 +27,8 @@ class Costs:
 
     def add_entry(self, entry: LogEntry) -> None:
         fact, run = entry.fact, self._log.run
+        if isinstance(fact, facts.LoadFact):  # most entries; they come as a whole, in `add_load`
+            return
         if isinstance(fact, facts.PromptCut | facts.LoadFinished):
             self._at, zone = entry.at or self._at, _ZONE.search(entry.lead)
             self._zone = zone[1] if zone else self._zone
