@@ -104,6 +104,18 @@ def test_many_slow_spells_in_one_incident_keep_their_sum(machine, watch):
     assert sum(end - start for start, end in incident["slow"]) == pytest.approx(15 * 40, abs=15 * 5)
 
 
+def test_a_loss_that_only_the_log_shows_is_one_incident_through_a_new_server(machine, watch):
+    box = machine.add(probe_is_slow=True)
+    rig, box.lost = watch(mode="observe"), True
+    box.load()
+    assert rig.run(30).container()["state"] == "fallback"
+    box.lose_the_server()
+    assert rig.run(60).container()["state"] == "unknown"
+    box.probe_is_slow = False
+    assert rig.run(60).container()["state"] == "at_risk"
+    assert [incident["cause"] for incident in rig.status()["incidents"]] == ["gpu_access_lost"]
+
+
 @pytest.mark.parametrize("load_takes", [0, 1, 5, 40])
 @pytest.mark.parametrize("log_driver", [True, False])
 def test_a_cure_by_the_guard_during_a_load_is_one_incident(machine, watch, load_takes, log_driver):

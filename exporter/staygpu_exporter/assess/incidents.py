@@ -78,7 +78,8 @@ def _ending(run: _Run, seen: Assessment, now: float) -> Iterator[IncidentChange]
         # A load that began before a loss was cured may yet turn out to have fallen.
         cured_at = run.missing_since.setdefault(cause, now)
         may_have_fallen = any(now - _PLACED_WITHIN < each.loaded_at <= cured_at for each in unplaced)
-        is_settling = seen.is_settling or (may_have_fallen and cause is Cause.GPU_ACCESS_LOST)
+        may_still_be_lost = bool(seen.blind_spot and seen.probe and seen.probe.opens is None)
+        is_settling = seen.is_settling or ((may_have_fallen or may_still_be_lost) and cause is Cause.GPU_ACCESS_LOST)
         is_settling |= cause in seen.suspected
         if seen.complete and not is_settling and in_doubt.isdisjoint(run.open[cause].models):
             yield _end(run, cause, now)
