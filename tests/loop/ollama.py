@@ -248,7 +248,10 @@ class Server:
         name, options, keep_alive = body["model"], dict(body.get("options", {})), body.get("keep_alive")
         if not self.fits(name, context := options.pop("num_ctx", 2048), options):
             self.models.pop(name, None)
-            self.evicted += self.make_room()
+            before = dict(self.models)
+            for evicted in self.make_room():
+                self.evicted.append(evicted)
+                self.machine.note_remedy("eviction", self, before[evicted])
             self.load(name, context=context, **options)
         if keep_alive:
             self.models[name].pinned, self.models[name].keep_alive = keep_alive < 0, max(keep_alive, 0) or None

@@ -88,6 +88,7 @@ class Referee:
         now, model = self.clock.uptime, box.models.get(name) if kind == "unload" else name
         is_stuck = now - self._unhung_at >= _STUCK_AFTER
         fallen = [each for each in box.models.values() if each.fell_in_a_loss]
+        is_blind = not (self.host.pid_host or self.host.log_driver)  # then it can only say so afterwards
         has_only_the_log = not self.host.pid_host or "blind_nvml" in self.events
         is_fooled = has_only_the_log and "forge_a_load" in self.events  # about a model, in a loss that is proven
         # A loss lasts until the probe that ends it, for all that staygpu can know.
@@ -96,6 +97,8 @@ class Referee:
             self.misdeeds.append(f"a {kind} against an admin's wish")
         elif self.host.observe:
             self.misdeeds.append(f"a {kind} in observe mode")
+        elif kind == "eviction" and now - model.started > _LAST_INSTANT and not is_blind:
+            self.misdeeds.append("an eviction of a model that was there before the remedy")
         elif kind == "kill" and not (any(each is model for each in box.orphans) or (model.hang and is_stuck)):
             self.misdeeds.append("a kill of a runner that is neither stuck nor leaked")
         elif kind == "start" and not (box.start_error and self.machine.trial.passed):
@@ -122,8 +125,6 @@ class Referee:
     def check(self, rig):
         now, box = self.clock.uptime, self.box
         assert not self.misdeeds, f"2: {self.misdeeds[0]}"
-        is_blind = not (self.host.pid_host or self.host.log_driver)  # then it can only say so afterwards
-        assert is_blind or not box.evicted, f"2: a remedy evicted {box.evicted}"
         seen = next(iter(rig.snapshot.assessments), None)
         is_wrong = self._was_slow or box.hangs or (box.lost and not any(model.vram for model in box.models.values()))
         if not (seen and seen.state == "ok" and is_wrong):
@@ -192,7 +193,9 @@ class Referee:
         if not self.sees_everything:  # a runner's options may then be out of sight
             lost_pins -= self._with_options
         was_warned = any("had pinned" in message.body for _, message in self.machine.messages)
-        had_no_room = any("has no room for" in entry.detail for entry in rig.report.history.entries)
+        details = " ".join(entry.detail for entry in rig.report.history.entries)
+        only_pins_are_left = all(model.pinned for model in self.box.models.values() if model.vram)
+        had_no_room = "has no room for" in details or ("unloaded it for another" in details and only_pins_are_left)
         return set() if was_warned and (had_no_room or not self.sees_everything) else lost_pins
 
     def check_figures(self, rig):

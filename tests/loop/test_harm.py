@@ -102,12 +102,12 @@ def test_a_restart_leaves_out_a_model_that_would_evict_a_pinned_one_and_says_so_
     assert "no room for second" in next(line["caveat"] for line in lines if line["event"] == "Restarting it.")
 
 
-def test_a_model_that_the_server_evicts_all_the_same_is_not_said_to_be_back(machine, watch):
+def test_where_the_server_evicts_all_the_same_the_pinned_model_wins_and_the_other_is_named(machine, watch):
     box = crowded(machine, pinned=False)
     machine.held, box.room = 0, 2 * GIB  # it finds less room than NVML shows
     rig = watch()
-    assert box.evicted == ["first"]
-    assert "Could not reload first: the server unloaded it" in rig.container()["attempts"][0]["detail"]
+    assert {name: model.pinned for name, model in box.models.items()} == {"first": True}
+    assert "Reloaded first. Could not reload second: the server unloaded it" in rig.container()["attempts"][0]["detail"]
 
 
 @pytest.mark.usefixtures("remedy")

@@ -43,23 +43,33 @@ def reload(models: Sequence[Reload], seen: Assessment, connect: Connect) -> dict
 
 
 def load(models: Sequence[Reload], container: Container, connect: Connect) -> dict[str, SourceError | None]:
-    """Blocks. Gives each model's error, or None where it was loaded."""
+    """Blocks. Gives each model's error, or None where it was loaded. Where they do not all fit, a pinned one wins."""
     deadline, results = time.monotonic() + RELOAD_WITHIN, dict[str, SourceError | None]()
-    api, call = container.engine.api, connect(container)
-    for model in models:
-        for path, body in api.load_requests(model) if api else ():
-            try:
-                call(path, body, max(deadline - time.monotonic(), 0.1))
-            except SourceError as error:
-                results.setdefault(model.name, error)
-            else:
-                results[model.name] = None
-                break
-    with suppress(SourceError):  # the room was only an estimate
-        if api and len(results) > 1:
-            gone = results.keys() - {model.name for model in api.loaded_models(call, {})}
-            results |= {name: results[name] or SourceError("the server unloaded it for another model") for name in gone}
-    return results
+    if not (api := container.engine.api):
+        return results
+    call = connect(container)
+
+    def load_each(chosen: Sequence[Reload]) -> set[str]:
+        """Gives those that are missing afterwards, since the room was only an estimate."""
+        for model in chosen:
+            for path, body in api.load_requests(model):
+                try:
+                    call(path, body, max(deadline - time.monotonic(), 0.1))
+                except SourceError as error:
+                    results.setdefault(model.name, error)
+                else:
+                    results[model.name] = None
+                    break
+        with suppress(SourceError):
+            if len(results) > 1:
+                return results.keys() - {model.name for model in api.loaded_models(call, {})}
+        return set()
+
+    gone = load_each(models)
+    pushed_out = [model for model in models if model.pinned and model.name in gone and not results[model.name]]
+    if pushed_out and any(not model.pinned and model.name not in gone for model in models):
+        gone = load_each(pushed_out)
+    return results | {name: results[name] or SourceError("the server unloaded it for another model") for name in gone}
 
 
 def describe_failures(results: Mapping[str, SourceError | None] | SourceError) -> str:
