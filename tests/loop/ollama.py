@@ -210,6 +210,15 @@ class Server:
             ),
         )
 
+    def forge_a_load(self, name):
+        self.print(
+            NO_CONTEXT,
+            f'{RECORD}"starting llama server" cmd="ollama runner --model {blob_of(name)}"',
+            NO_DEVICE,
+            "load_tensors: CPU model buffer size = 4096.00 MiB",
+            f'{RECORD}"llama runner started in 1.00 seconds"',
+        )
+
     def end_load(self, name):
         model = self.models[name]
         self.print(*model.last_lines)
@@ -249,7 +258,7 @@ class Server:
         if not self.fits(name, context := options.pop("num_ctx", 2048), options):
             self.models.pop(name, None)
             before = dict(self.models)
-            for evicted in self.make_room():
+            for evicted in () if options.get("num_gpu") == 0 else self.make_room():
                 self.evicted.append(evicted)
                 self.machine.note_remedy("eviction", self, before[evicted])
             self.load(name, context=context, **options)

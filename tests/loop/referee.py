@@ -28,7 +28,7 @@ class Referee:
         machine.note_remedy = self._judge_remedy
         self.events, self.misdeeds = set(), []
         self.pins = {}  # the owner's: each model's context
-        self._with_options = set()
+        self._with_options, self._wish_looks_like_a_fall = set(), False
         self.provable_requests = []  # when each was answered
         self.slow_requests = self.slow_seconds = self.losses = 0
         self.slow_runners, self._loss_in_run = set(), None
@@ -74,6 +74,8 @@ class Referee:
         self.slow_runners |= {model.pid for model in slow.values()}
         self._slow_at |= dict.fromkeys(slow, now)
         self._fast_at |= {name: now for name, each in box.models.items() if each.vram or each.on_cpu_by_request}
+        has_just_asked = any(each.on_cpu_by_request and now - each.started < PERIOD for each in box.models.values())
+        self._wish_looks_like_a_fall |= box.lost and has_just_asked and not self.sees_everything
         self.losses += box.lost and self._loss_in_run != box.starts
         self._loss_in_run = box.starts if box.lost else None
         self._idle_at = self._idle_at if box.busy or box.is_forwarding else now
@@ -200,7 +202,7 @@ class Referee:
 
     def check_figures(self, rig):
         status = rig.status()
-        if "forge_a_load" in self.events:
+        if "forge_a_load" in self.events or self._wish_looks_like_a_fall:
             return
         counted = rig.value("requests_on_cpu_total")
         told = sum(incident["requests_on_cpu"] for incident in status["incidents"])

@@ -9,7 +9,7 @@ from staygpu_exporter.text import GIB
 from staygpu_watchdog.policy.decision import Preflight
 from tests.loop.histories import SOURCE_FAILURES
 from tests.loop.machine import Machine
-from tests.loop.ollama import FIRST_CARD_ONLY, NO_CONTEXT, NO_DEVICE, RECORD, ROCM, blob_of
+from tests.loop.ollama import FIRST_CARD_ONLY, ROCM
 from tests.loop.referee import Referee
 from tests.loop.rig import Rig
 
@@ -217,13 +217,7 @@ class Simulation:
         self._for_a_while(self.box, "log_is_stalled", True, seconds)
 
     def forge_a_load(self, name):
-        self.box.print(
-            NO_CONTEXT,
-            f'{RECORD}"starting llama server" cmd="ollama runner --model {blob_of(name)}"',
-            NO_DEVICE,
-            "load_tensors: CPU model buffer size = 4096.00 MiB",
-            f'{RECORD}"llama runner started in 1.00 seconds"',
-        )
+        self.box.forge_a_load(name)
 
     def silence_api(self, seconds):
         self._for_a_while(self.box, "api_is_silent", True, seconds)

@@ -364,3 +364,15 @@ def test_nvml_is_missed_only_where_a_container_may_use_nvidias_cards(machine, wa
     rig = watch()
     assert rig.value("source_up", source="nvml") == up
     assert len(rig.status()["warnings"]) == (up == 0)
+
+
+@pytest.mark.parametrize("load_takes", [2, 4, 6])
+def test_lines_that_are_forged_during_a_load_do_not_get_that_model_moved(machine, watch, load_takes):
+    box, machine.guard = machine.add(), machine.systemd
+    rig = watch()
+    box.begin_load("tiny")
+    box.forge_a_load("tiny")
+    rig.run(load_takes)
+    box.end_load("tiny")
+    assert rig.run(60).container()["state"] == "ok"
+    assert box.posted == []

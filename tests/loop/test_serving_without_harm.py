@@ -30,6 +30,17 @@ def test_the_reload_after_a_kill_evicts_no_other_model(machine, box, watch):
     assert "other" in box.models, (box.evicted, told(machine))
 
 
+def test_the_reload_after_a_kill_yields_where_a_neighbour_has_filled_the_card(machine, box, watch):
+    box.load("other", pinned=True)
+    box.load(pinned=True)
+    machine.held = machine.free()
+    rig = watch(notify=["phone"])
+    box.models["tiny"].hang = "stopped"
+    rig.run(450)
+    assert list(box.models) == ["other"]
+    assert "no room for it beside other" in told(machine)
+
+
 def test_a_reload_that_failed_hours_ago_does_not_turn_the_next_kill_into_a_restart(machine, box, watch):
     box.load()
     box.load("other", pinned=True)

@@ -78,6 +78,7 @@ def activity_of(observed: Observations, host: HostReading, now: float) -> Activi
         permanent=permanent,
         last_request_at=max([traffic.last_request_at, *unlogged]),
         measured_at=sampled.at if sampled else 0,
+        quiet_since=observed.quiet_since or 0,
         has_clients=bool(sampled and sampled.has_clients),
     )
 

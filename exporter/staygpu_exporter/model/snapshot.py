@@ -70,6 +70,7 @@ class Activity(Value, kw_only=True):
     permanent: bool = False  # it will never load a model again
     last_request_at: float = 0.0
     measured_at: float = 0.0
+    quiet_since: float = 0.0  # by an unbroken row of samples
     has_clients: bool = False  # one is connected, and may have a request that hangs
     is_stale: bool = False  # an earlier snapshot already had this measurement
 

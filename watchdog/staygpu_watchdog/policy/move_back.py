@@ -42,11 +42,19 @@ def decide_move(seen: Assessment, fault: Fault, situation: Situation, limits: Li
         return Decision("Checking what is loaded.")
     # After a proven loss every request is slow, so an engine that lets them finish is not waited for.
     is_urgent = fault.cause is Cause.GPU_ACCESS_LOST and not fault.never_restart
-    if not (seen.activity.quiet or (is_urgent and api and api.unload_waits)):
-        if not seen.activity.busy:
-            return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,))
-        return Decision(f"Waiting until the container is quiet: {seen.activity.busy}.", Reason.BUSY, (Job.SAMPLE,))
+    if not (is_urgent and api and api.unload_waits) and (wait := _wait_for_quiet(seen)):
+        return wait
     return Decision(f"Moving {listed(names)} back to the GPU.", jobs=(Job.MOVE_BACK,))
+
+
+def _wait_for_quiet(seen: Assessment) -> Decision | None:
+    if seen.activity.busy:
+        return Decision(f"Waiting until the container is quiet: {seen.activity.busy}.", Reason.BUSY, (Job.SAMPLE,))
+    if not seen.activity.quiet:
+        return Decision("Checking that it is quiet.", jobs=(Job.SAMPLE,))
+    if seen.processes_at < seen.activity.quiet_since:  # what kept it busy may have been a load onto the card
+        return Decision("Checking where its models are.", jobs=(Job.SAMPLE, Job.READ_HOST))
+    return None
 
 
 def _room_that_failed(seen: Assessment, fault: Fault, situation: Situation) -> int:

@@ -16,6 +16,7 @@ from staygpu_exporter.model.errors import SourceError
 from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Assessment, Snapshot
 from staygpu_exporter.model.value import replace
+from staygpu_exporter.model.vocabulary import ON_GPU
 from staygpu_exporter.model.work import ProcessId
 from staygpu_exporter.runtimes import Runtime
 from staygpu_exporter.text import listed, plain
@@ -48,7 +49,7 @@ class Kills:
 
     def begin(self, seen: Assessment, fault: Fault, now: float) -> None:
         name, run = seen.container.name, seen.container.run
-        needs = (model.need or model.vram or 0 for model in seen.models if model.name in fault.models)
+        for_the_card = (model for model in seen.models if model.name in fault.models and not model.cpu_requested)
         held_up = as_before_a_hang(model for model in seen.models if model.name in fault.models and model.is_listed)
         api = seen.container.engine.api
         held_up = [model for model in held_up if api and api.load_requests(Reload(model.name))]
@@ -57,7 +58,7 @@ class Kills:
             remedy=Remedy.KILL_RUNNER,
             cause=fault.cause,
             process=fault.process,
-            room=sum(needs),
+            room=sum(model.need or model.vram or 0 for model in for_the_card),
             run=run,
             state=seen.state,
             began=now,
@@ -77,13 +78,15 @@ class Kills:
                 self._reload(attempt, seen, now)
 
     def _reload(self, attempt: Attempt, seen: Assessment, now: float) -> None:
-        """The requests that waited come first. A model that one of them has loaded is never pushed out."""
+        """The requests that waited come first. No other model is pushed out, be it one that they have loaded."""
         name, names = seen.container.name, [model.name for model in attempt.models]
         running = [model for model in seen.models if not model.runner_has_ended]
         newcomers = [model.name for model in running if model.loaded_at > attempt.began]
         has_room = attempt.room <= (seen.free_vram or 0) and len(running) < (seen.container.most_models or _MOST_MODELS)
-        if newcomers and not (has_room or set(names) <= set(newcomers)):
-            caveat = f"{listed(names)} is not loaded again, as {listed(newcomers)} has taken its room."
+        is_too_full = seen.free_vram is not None and seen.free_vram < attempt.room
+        at_stake = newcomers or [model.name for model in running if is_too_full and model.placement in ON_GPU]
+        if at_stake and not (has_room or set(names) <= set(newcomers)):
+            caveat = f"{listed(names)} is not loaded again, as the card has no room for it beside {listed(at_stake)}."
             self.attempts.record(name, replace(attempt, caveat=caveat).end(Outcome.SUCCESS, _killed(attempt), now))
         elif now - self._tried_at.get(name, 0) >= _RETRY_PAUSE:
             self._tried_at[name] = now
