@@ -20,7 +20,11 @@ class Exits:
 
     def add(self, container: Container, now: float, skew: float) -> int:
         """Returns how many are new."""
-        self._listed_at = {each: self._listed_at.get(each, now) for each in container.exits}
+        # Kubernetes takes none back, but forgets one if the kubelet removes that container just as the next starts.
+        keeps_all = container.platform.name == "kubernetes"
+        earlier = {each: at for each, at in self._listed_at.items() if keeps_all or each in container.exits}
+        listed_at = earlier | {each: now for each in container.exits if each not in earlier}
+        self._listed_at = dict(list(listed_at.items())[-_MOST_EXITS:])
         settled = (each for each, at in self._listed_at.items() if now - at >= _RETRACTED_WITHIN)
         unknown = (each for each in settled if each not in self.seen_at)
         new = [each for each in unknown if each.at - skew > self._restarting_at + _ASKED_WITHIN]
