@@ -78,7 +78,7 @@ class Kills:
                 self._reload(attempt, seen, now)
 
     def _reload(self, attempt: Attempt, seen: Assessment, now: float) -> None:
-        """The requests that waited come first. No other model is pushed out, be it one that they have loaded."""
+        """The requests that waited come first. This pushes no other model off the card, old or new."""
         name, names = seen.container.name, [model.name for model in attempt.models]
         running = [model for model in seen.models if not model.runner_has_ended]
         newcomers = [model.name for model in running if model.loaded_at > attempt.began]
