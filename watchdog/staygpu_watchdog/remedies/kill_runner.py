@@ -23,7 +23,14 @@ from staygpu_exporter.text import listed, plain
 from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.remedies.attempts import Attempts
 from staygpu_watchdog.remedies.keep_alive import kept_in
-from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN, as_before_a_hang, as_they_are, describe_failures, reload
+from staygpu_watchdog.remedies.reloading import (
+    RELOAD_WITHIN,
+    Results,
+    as_before_a_hang,
+    as_they_are,
+    describe_failures,
+    reload,
+)
 from staygpu_watchdog.store.journal import Journal
 
 _ENDS_WITHIN = 30
@@ -125,7 +132,7 @@ def _while_killing(attempt: Attempt, seen: Assessment, now: float, *, was_sent: 
     return attempt
 
 
-def _reloaded(attempt: Attempt, results: dict[str, SourceError | None] | SourceError, now: float) -> Attempt:
+def _reloaded(attempt: Attempt, results: Results | SourceError, now: float) -> Attempt:
     """The server notices its runner's end only some moments later, so a load is tried a few times."""
     if not (failures := describe_failures(results)):
         told = f"{_killed(attempt)} {listed([model.name for model in attempt.models])} is loaded again."

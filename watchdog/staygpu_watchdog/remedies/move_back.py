@@ -23,7 +23,7 @@ from staygpu_watchdog.attempt import Attempt, Outcome, Phase
 from staygpu_watchdog.policy.move_back import to_move
 from staygpu_watchdog.remedies.attempts import Attempts
 from staygpu_watchdog.remedies.keep_alive import kept_in
-from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN, as_they_are, describe_failures, reload
+from staygpu_watchdog.remedies.reloading import RELOAD_WITHIN, Results, as_they_are, describe_failures, reload
 from staygpu_watchdog.store.journal import Journal
 
 _LEAST_PATIENCE = 10
@@ -113,7 +113,7 @@ def _unloaded(attempt: Attempt, error: SourceError | None, now: float) -> Attemp
     return attempt.enter(Phase.UNLOADING, now)
 
 
-def _reloaded(attempt: Attempt, results: dict[str, SourceError | None] | SourceError, now: float) -> Attempt:
+def _reloaded(attempt: Attempt, results: Results | SourceError, now: float) -> Attempt:
     """No client may ever ask for a pinned model, so its load is tried a few times."""
     failed = [model for model in attempt.models if isinstance(results, SourceError) or results.get(model.name)]
     if any(model.pinned for model in failed) and now - attempt.phase_at < _RETRY_FOR:

@@ -1,7 +1,7 @@
 """Loads models again as they were, after a restart or an unload."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from staygpu_exporter.model.container import Connect, Container
@@ -12,6 +12,7 @@ from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import plain
 
 RELOAD_WITHIN = 300
+Results = dict[str, SourceError | None]  # each model's error, or None where it was loaded
 
 
 def as_they_are(models: Iterable[Model], earlier: Iterable[Reload] = ()) -> tuple[Reload, ...]:
@@ -34,7 +35,7 @@ def as_before_a_hang(models: Iterable[Model]) -> list[Model]:
     return list(map(restored, models))
 
 
-def reload(models: Sequence[Reload], seen: Assessment, connect: Connect) -> dict[str, SourceError | None]:
+def reload(models: Sequence[Reload], seen: Assessment, connect: Connect) -> Results:
     """A client that came first has chosen the model's options itself. Only its keep-alive is then missing."""
     running = (model for model in seen.models if not model.runner_has_ended)
     loaded = {model.name: {"context": model.reload_context, "options": model.options} for model in running}
@@ -42,37 +43,41 @@ def reload(models: Sequence[Reload], seen: Assessment, connect: Connect) -> dict
     return load([replace(model, **loaded.get(model.name, {})) for model in missing], seen.container, connect)
 
 
-def load(models: Sequence[Reload], container: Container, connect: Connect) -> dict[str, SourceError | None]:
-    """Blocks. Gives each model's error, or None where it was loaded. Where they do not all fit, a pinned one wins."""
-    deadline, results = time.monotonic() + RELOAD_WITHIN, dict[str, SourceError | None]()
+def load(models: Sequence[Reload], container: Container, connect: Connect) -> Results:
+    """Blocks. Where they do not all fit, a pinned one wins."""
     if not (api := container.engine.api):
-        return results
-    call = connect(container)
+        return {}
+    call, deadline = connect(container), time.monotonic() + RELOAD_WITHIN
 
-    def load_each(chosen: Sequence[Reload]) -> set[str]:
-        """Gives those that are missing afterwards, since the room was only an estimate."""
-        for model in chosen:
-            for path, body in api.load_requests(model):
-                try:
-                    call(path, body, max(deadline - time.monotonic(), 0.1))
-                except SourceError as error:
-                    results.setdefault(model.name, error)
-                else:
-                    results[model.name] = None
-                    break
+    def load_one(model: Reload) -> SourceError | None:
+        first_error = None
+        for path, body in api.load_requests(model):
+            try:
+                call(path, body, max(deadline - time.monotonic(), 0.1))
+            except SourceError as error:
+                first_error = first_error or error
+            else:
+                return None
+        return first_error
+
+    def pushed_out(*, if_unknown: set[str]) -> set[str]:
+        """The room was only an estimate."""
+        loaded = {name for name, error in results.items() if not error}
         with suppress(SourceError):
-            if len(results) > 1:
-                return results.keys() - {model.name for model in api.loaded_models(call, {})}
-        return set()
+            return loaded - {model.name for model in api.loaded_models(call, {})}
+        return if_unknown & loaded
 
-    gone = load_each(models)
-    pushed_out = [model for model in models if model.pinned and model.name in gone and not results[model.name]]
-    if pushed_out and any(not model.pinned and model.name not in gone for model in models):
-        gone = load_each(pushed_out)
-    return results | {name: results[name] or SourceError("the server unloaded it for another model") for name in gone}
+    results = {model.name: load_one(model) for model in models if api.load_requests(model)}
+    gone = pushed_out(if_unknown=set()) if len(results) > 1 else set()
+    pinned = {model.name: model for model in models if model.pinned}
+    in_the_way = {name for name, error in results.items() if not (error or name in gone or name in pinned)}
+    if in_the_way and (again := [model for name, model in pinned.items() if name in gone]):
+        results |= {model.name: load_one(model) for model in again}
+        gone = pushed_out(if_unknown=gone - pinned.keys() | in_the_way)
+    return results | dict.fromkeys(gone, SourceError("the server unloaded it for another model"))
 
 
-def describe_failures(results: Mapping[str, SourceError | None] | SourceError) -> str:
+def describe_failures(results: Results | SourceError) -> str:
     if isinstance(results, SourceError):
         return f"Could not reload its models: {results}."
     return plain(" ".join(f"Could not reload {name}: {error}." for name, error in results.items() if error), 400)

@@ -24,7 +24,7 @@ from staygpu_watchdog.attempt import Attempt, Outcome, Phase, cured
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.attempts import Attempts
 from staygpu_watchdog.remedies.keep_alive import kept_in
-from staygpu_watchdog.remedies.reloading import as_before_a_hang, as_they_are, describe_failures, reload
+from staygpu_watchdog.remedies.reloading import Results, as_before_a_hang, as_they_are, describe_failures, reload
 from staygpu_watchdog.remedies.restart import transitions
 from staygpu_watchdog.remedies.restart.restarter import NotSentError, Restarter, StoppedMeanwhileError
 from staygpu_watchdog.store.journal import Journal
@@ -140,7 +140,7 @@ def _started(attempt: Attempt, error: SourceError | None, now: float) -> Attempt
     return replace(attempt, detail=f"The start failed: {error}.") if error else attempt
 
 
-def _reloaded(attempt: Attempt, results: dict[str, SourceError | None] | SourceError, now: float) -> Attempt:
+def _reloaded(attempt: Attempt, results: Results | SourceError, now: float) -> Attempt:
     done = [] if isinstance(results, SourceError) else [name for name, error in results.items() if not error]
     attempt = replace(attempt, caveat=f"{describe_failures(results)} {attempt.caveat}".strip())
     return attempt.end(Outcome.SUCCESS, f"{cured(attempt)}{f' Reloaded {listed(done)}.' if done else ''}", now)
