@@ -49,7 +49,7 @@ class ServerLog:
         self._gpuless_before: LoggedRun | None = None  # the last run, if it found no GPU for no known reason
         self.engine = engine
         self.version: str | None = None
-        self.cpu_only = False
+        self._configured = facts.Configured()
         self.run = LoggedRun()
         self.loading: Loading | None = None
         self._loaded_on_line = 0
@@ -63,6 +63,15 @@ class ServerLog:
     def installation(self) -> Installation:
         vendor = self._installation.vendor or self.run.discovery_vendor
         return replace(self._installation, vendor=vendor, runs_ggml=self.engine.runs_llama_cpp)
+
+    @property
+    def cpu_only(self) -> bool:
+        return self._configured.cpu_only or (self._configured.hides_cuda and not self.prefers_another_backend)
+
+    @property
+    def prefers_another_backend(self) -> bool:
+        """Hiding CUDA is also how people make Ollama use Vulkan or ROCm."""
+        return self._configured.hides_cuda and any(not gpu.cuda for gpu in self.run.gpus)
 
     def read(self, entry: LogEntry) -> list[LogEvent]:
         """The loads that this record ends, and the faults that it shows."""
@@ -127,7 +136,7 @@ class ServerLog:
             case facts.VersionShown():
                 self.version = fact.version
             case facts.Configured():
-                self.cpu_only, self._fingerprint = fact.cpu_only, fact.fingerprint or self._fingerprint
+                self._configured, self._fingerprint = fact, fact.fingerprint or self._fingerprint
             case facts.GpuDiscovered():
                 self._note_gpu(fact)
             # On a host with two vendors' cards, NVIDIA's is the one that is meant.

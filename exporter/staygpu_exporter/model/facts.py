@@ -48,7 +48,8 @@ class VersionShown(Fact):
 
 
 class Configured(Fact):
-    cpu_only: bool
+    cpu_only: bool = False
+    hides_cuda: bool = False
     fingerprint: int | None = None  # of all its settings
     keep_alive: float | None = None
     most_models: int = 0  # 0 where the server chooses
@@ -158,6 +159,10 @@ class PromptCut(Fact):
 
     context: int
     tokens: int
+
+
+class WaitAbandoned(Fact):
+    """A client left while its request waited for a free slot."""
 
 
 class PullBegan(Fact):

@@ -146,8 +146,9 @@ class Observations:
     @property
     def expects_gpu(self) -> bool:
         """Of any vendor. A privileged container can find a card that nobody asked for by name."""
-        container = self.container
-        return container.wants_gpu or (not container.cpu_only and (container.other_gpu or self.log.server.run.had_gpu))
+        container, log = self.container, self.log.server
+        is_set_to_the_cpu = container.cpu_only and not log.prefers_another_backend
+        return container.wants_gpu or (not is_set_to_the_cpu and (container.other_gpu or log.run.had_gpu))
 
     @property
     def logged_loss(self) -> Fault | None:

@@ -491,3 +491,17 @@ def test_a_death_with_no_known_error_is_a_crash(lines):
 
 def test_a_child_that_llama_swap_stopped_through_a_wrapper_has_not_crashed():
     assert not judged("llama-swap listening on :8080", "<a> ExitError >> exit status 143, exit code: 143").faults
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        f'{R}"server config" env="map[CUDA_VISIBLE_DEVICES:-1]"',
+        f'{R}"user overrode visible devices" CUDA_VISIBLE_DEVICES=-1',
+    ],
+)
+def test_hiding_cuda_is_no_wish_for_the_cpu_where_another_backend_has_the_card(hidden):
+    spill = [line.replace("CUDA", "Vulkan") for line in partial_load(11.5, 65536, 8)]
+    diagnosis = judged(hidden, *spill)
+    assert (diagnosis.state, diagnosis.cpu_only, diagnosis.loads[0].cpu_requested) == ("degraded", False, False)
+    assert judged(hidden, NO_GPU, BEGIN, ON_CPU, END).verdict == "healthy"

@@ -13,7 +13,6 @@ from staygpu_exporter.model.installation import Vendor
 from staygpu_exporter.model.rules import Fields, Line, Record, Rule
 from staygpu_exporter.text import integer_in, plain, size_in
 
-_HIDES_GPUS = re.compile(r"CUDA_VISIBLE_DEVICES:-1\b|OLLAMA_LLM_LIBRARY:cpu")
 _INTEGRATED_NAME = re.compile(
     r"\b(?:U?HD Graphics|Iris|Graphics Controller)\b|^Intel\(R\) Graphics|Radeon(?: ?\(TM\))? (?:Graphics|\d{3}M)"
 )
@@ -33,13 +32,17 @@ def _configured(environment: str) -> facts.Configured:
     settings = dict(re.findall(r"(OLLAMA_KEEP_ALIVE|OLLAMA_MAX_LOADED_MODELS):([\w.-]{1,40})", environment))
     fingerprint = zlib.crc32(environment.encode(errors="replace"))
     return facts.Configured(
-        bool(_HIDES_GPUS.search(environment)), fingerprint, API.keep_alive(settings), API.most_models(settings)
+        cpu_only="OLLAMA_LLM_LIBRARY:cpu" in environment,
+        hides_cuda=bool(re.search(r"CUDA_VISIBLE_DEVICES:-1\b", environment)),
+        fingerprint=fingerprint,
+        keep_alive=API.keep_alive(settings),
+        most_models=API.most_models(settings),
     )
 
 
 def _devices_overridden(fields: Fields) -> facts.Fact | None:
     if fields["CUDA_VISIBLE_DEVICES"] == "-1":
-        return facts.Configured(cpu_only=True)
+        return facts.Configured(hides_cuda=True)
     if "HSA_OVERRIDE_GFX_VERSION" in fields:
         return facts.DiscoveryProblem(Cause.NO_GPU, vendor="amd", weak=True)
     return facts.DiscoveryProblem(Cause.NO_GPU, _OVERRIDDEN, weak=True)
