@@ -1,6 +1,7 @@
 """Real servers that hang or leak a runner, and real work that only looks like that."""
 
 import json
+import select
 import socket
 import threading
 import time
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from staygpu_exporter.model.work import ProcessId
+from staygpu_exporter.observe.traffic import LONG_WAIT
 from staygpu_watchdog.remedies.kill_runner import kill_script
 from tests.harness import STAYGPU, respond, run, serving, until
 from tests.harness.lab import GATEWAY, GPU, LLAMA_IMAGE, OLLAMAS, SERVERS, Box, LlamaServer
@@ -64,6 +66,24 @@ def assert_is_never_in_doubt(sidecar, states=("ok",)):
         assert seen["state"] in states, seen["summary"]
         time.sleep(0.5)
     assert causes_of_incidents(sidecar) == []
+
+
+def client(box, *request, **options):
+    """A socket with that request sent, which takes in little until it is read."""
+    connection, (path, body) = socket.socket(), box.request(*request, **options)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.settimeout(90)
+    connection.connect(box.address())
+    text = json.dumps(body)
+    connection.sendall(f"POST {path} HTTP/1.0\r\nHost: a\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+    return connection
+
+
+def deaf_client(box):
+    """It has the slot, and reads nothing of an answer that is longer than all buffers on its way."""
+    deaf = client(box, 1500, stream=True)
+    deaf.recv(1, socket.MSG_PEEK)
+    return deaf
 
 
 @EACH_OLLAMA
@@ -169,22 +189,13 @@ def test_slow_and_long_work_is_not_stuck(lab, start, server):
     box, sidecar = lab.serve(server, *SMALL_BUFFERS), start(*IMPATIENT)
     box.ask()
     sidecar.wait_for("model_placement", placement="gpu")
-    runner, address = box.runner(), box.address()
-
-    def send(connection, *request, **options):
-        path, body = box.request(*request, **options)
-        text = json.dumps(body)
-        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
-
-    with socket.socket() as deaf, socket.create_connection(address) as queued:
-        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        deaf.connect(address)
-        send(deaf, 100_000, stream=True)  # a long answer, to a client that does not read
-        send(queued, 100_000)
+    runner = box.runner()
+    with deaf_client(box) as deaf, client(box, 100_000):
         assert_is_never_in_doubt(sidecar)
 
-        deaf.close()  # the queued request's long answer begins
-        until(lambda: runner.cpu_percent(0.3) > 10)
+        while deaf.recv(4096):  # to its end, since Ollama may lose the slot of a client that hangs up
+            pass
+        until(lambda: runner.cpu_percent(0.3) > 10)  # the queued request's long answer
         lab.docker("pause", "box")
         sidecar.wait_for_state("down")
         assert_is_never_in_doubt(sidecar, ["down"])
@@ -193,10 +204,38 @@ def test_slow_and_long_work_is_not_stuck(lab, start, server):
         assert_is_never_in_doubt(sidecar)
 
     lab.docker("update", "--cpus", "0.02", "box")
-    with socket.create_connection(address) as patient:
-        send(patient, 1, "q" * 4000)
+    with client(box, 1, "q" * 4000):
         assert_is_never_in_doubt(sidecar, ["ok", "unknown"])
     assert runner.is_running()
+
+
+@pytest.mark.parametrize("server", ["0.9.0-llamacpp", "0.24.0-own"])
+def test_a_slot_that_ollama_never_frees_is_told_of_and_a_restart_cures_it(lab, start, server):
+    box, sidecar = lab.serve(server, *SMALL_BUFFERS), start(*IMPATIENT)
+    box.load(keep_alive=-1)
+    sidecar.wait_for("model_placement", placement="gpu")
+    runner = box.runner()
+    with deaf_client(box) as deaf:
+        until(lambda: runner.cpu_percent(1) == 0)
+        deaf.shutdown(socket.SHUT_WR)  # so Ollama sees the client go before its write fails, and leaves a token unsent
+        time.sleep(1)
+    until(lambda: box.log().count('"/api/generate"') == 2)
+
+    def is_told_after_a_client_gives_up():
+        with client(box, 1) as waiting:
+            for _ in range(LONG_WAIT + 5):
+                box.api("/api/tags")  # as Open WebUI does, so that the server is never silent
+                assert not select.select([waiting], [], [], 1)[0]
+        time.sleep(3)
+        return "gave up waiting for a free slot" in sidecar.container()["summary"]
+
+    until(is_told_after_a_client_gives_up)
+    seen = sidecar.container()
+    assert (seen["state"], seen["kills"], seen["attempts"]) == ("unknown", [], [])
+    lab.docker("restart", "box")
+    box.wait_until_up()
+    assert box.ask()["done"]
+    sidecar.wait_for_state("ok")
 
 
 def test_nor_is_a_slow_load_a_pull_a_remote_model_or_a_llama_server_that_someone_started(lab, start):

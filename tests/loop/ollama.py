@@ -96,6 +96,7 @@ class Server:
     busy: bool = False
     is_forwarding: bool = False  # a request to a remote model, which moves no counter
     has_a_client: bool = False  # whose connection is open
+    reads_slowly: bool = False  # that client
     is_withdrawn: bool = False  # an admin has taken a card off systemd's list
     lacks_a_card: bool = False  # while its control nodes still open
     evicted: list = field(default_factory=list)  # by staygpu's loads
@@ -276,7 +277,8 @@ class Server:
             rows += [(port, "00000000:0000", "0A")]
             rows += [(port, other_end, "01"), (other_end, port, "01")] * bool(model.hang or self.busy)
         rows += [("020011AC:B000", "0A0200C0:01BB", "01")] * self.is_forwarding
-        return "".join(f"3 -> socket:[{n}]\n {n}: {' '.join(row)} 0:0 0:0 0 0 0 {n}\n" for n, row in enumerate(rows))
+        rest = f"{int(self.reads_slowly)}:0 0:0 0 0 0"
+        return "".join(f"3 -> socket:[{n}]\n {n}: {' '.join(row)} {rest} {n}\n" for n, row in enumerate(rows))
 
     def call(self, path, body=None, timeout=0):
         if self.is_frozen:

@@ -11,6 +11,7 @@ from staygpu_exporter.model.fault import Cause, Fault, Remedy
 from staygpu_exporter.model.snapshot import Model, Stall
 from staygpu_exporter.model.vocabulary import Placement
 from staygpu_exporter.model.work import Response, Role
+from staygpu_exporter.observe.traffic import LONG_WAIT
 from staygpu_exporter.observe.work import Part
 from staygpu_exporter.text import duration_text, size_text
 
@@ -132,15 +133,31 @@ def _signs(view: View) -> Iterator[tuple[float, str]]:
         since = max(_worked_at(part, view), observed.traffic.last_request_at)
         if has_a_request and work.checked_at - since >= max(patience, _IDLE_CONNECTION_LASTS):
             yield since, f"A request is open, but {_name_of(part, view)} makes no progress on it."
+    yield from _lost_slots(view)
     if since := _held_since(view):
         yield since, "A client has sent a request, and the server neither answers it nor works on it."
+
+
+def _lost_slots(view: View) -> Iterator[tuple[float, str]]:
+    """Ollama may never free the slot of a client that hangs up in mid-stream. Its runner is then well, and idle."""
+    work, traffic, served = view.observed.work, view.observed.traffic, view.observed.served
+    excused_at = max(work.held_up_at, work.card_loaded_at)
+    for part in _runners(view) if work.sockets.clients and served.is_current(view.now) else ():
+        for model in _models_of(part, view):
+            listed = served.models.get(model.name)
+            since = max(listed.expires_at or view.now, part.computed_at, excused_at) if listed else view.now
+            if min(served.at, work.checked_at) - since >= LONG_WAIT:
+                yield since, f"A request keeps {model.name} loaded past its keep-alive, but its runner does nothing."
+    given_up_at = min(traffic.wait_abandoned_at, traffic.long_request_ended_at)
+    if work.parts and max(work.runners_worked_at, excused_at) + LONG_WAIT <= given_up_at < work.at:
+        yield given_up_at, "A client gave up waiting for a free slot while no runner worked, and none has since."
 
 
 def _held_since(view: View) -> float | None:
     """Access lines tell a request that waits from a connection that is only kept open."""
     observed, work = view.observed, view.observed.work
     can_tell = observed.log.has_access_lines and not (observed.log_problem(view.now) or work.sockets.has_upstream)
-    answered_at = max(observed.traffic.client_answered_at, observed.log.gap_at, observed.first_seen_at)
+    answered_at = max(observed.traffic.answered_up_to, observed.log.gap_at, observed.first_seen_at)
     waiting = [by for after, by in work.senders.values() if after > answered_at]
     if not (can_tell and waiting and work.server and observed.container.own_network):
         return None

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from staygpu_exporter.engines.gin import read_requests
+from staygpu_exporter.engines.gin import STREAM_SKEW, read_requests
 from staygpu_exporter.model import facts
 from staygpu_exporter.model.counts import Counts
 from staygpu_exporter.model.engine import Tally
 
 _MOST_AT_ONCE = 100_000
+LONG_WAIT = 20  # longer than Ollama holds a request for an eviction or an unload
 
 
 class Answers(NamedTuple):
@@ -23,7 +24,9 @@ class Answers(NamedTuple):
 class Traffic:
     def __init__(self, *, has_access_lines: bool) -> None:
         self._has_access_lines = has_access_lines
-        self.last_request_at = self.pull_began_at = self.client_answered_at = 0.0
+        self.last_request_at = self.pull_began_at = 0.0
+        self.answered_up_to = 0.0  # no request that a client sent later than this has had its answer
+        self.wait_abandoned_at = self.long_request_ended_at = 0.0
         self.tally: Tally | None = None
         self.progressed_at = 0.0  # by that; a poll without an open request counts too
         self.open_tasks = 0  # by llama-server's lines
@@ -49,11 +52,14 @@ class Traffic:
                 self.pull_began_at = 0 if requests.pull_ended else self.pull_began_at
                 if requests.answers_a_client:
                     _, has_more_lines, last_line = fact.text.rpartition("\n")
-                    self.client_answered_at = max(at, time_of(last_line)) if has_more_lines else at
+                    sent_by = max(at, time_of(last_line)) if has_more_lines else at - sum(requests.seconds)
+                    self.answered_up_to = max(self.answered_up_to, sent_by + STREAM_SKEW)
                 if requests.seconds:
                     counts.requests = counts.requests.plus(requests.seconds)
                     last_at = time_of(requests.last_line) if requests.last_line else at
                     self.last_request_at = max(self.last_request_at, last_at)
+                    if max(requests.seconds) >= LONG_WAIT:
+                        self.long_request_ended_at = last_at
                     return Answers(at, last_at, len(requests.seconds) - requests.embeddings, requests.embeddings)
             case facts.RequestSeen():
                 self.open_tasks = max(self.open_tasks + (-1 if fact.ended else 1), 0)
@@ -68,6 +74,8 @@ class Traffic:
                 self.open_tasks = 0
             case facts.ModelUnloaded():
                 self.open_tasks = 0
+            case facts.WaitAbandoned():
+                self.wait_abandoned_at = at
             case facts.PullBegan():
                 self.pull_began_at = at
         return None

@@ -29,6 +29,8 @@ class Work:
         self.parts: dict[ProcessId, Part] = {}
         self.at = self.card_loaded_at = self.talked_at = self.card_worked_at = self._unconnected_at = 0.0
         self.server_left_at = 0.0  # its process was in view, and is no longer
+        self.runners_worked_at = 0.0  # any of them computed, came or went
+        self.held_up_at = 0.0  # the check after the last that found a slow reader or a silent process
         self.workers_computed_at = self._workers_cpu_seconds = 0.0
         self.connections = self._loopback_bytes = 0
         self.checked_at, self.sockets = 0.0, Connections()
@@ -40,6 +42,9 @@ class Work:
         had_a_server, before = self.server is not None, self.parts if is_unbroken else {}
         self.is_in_view, vitals = vitals is not None, vitals or Vitals(())
         self.parts = {each.id: _followed(before.get(each.id), each, at) for each in vitals.processes}
+        runners = (part for part in self.parts.values() if part.process.role is Role.RUNNER)
+        if self.parts.keys() != before.keys() or any(part.computed_at == at for part in runners):
+            self.runners_worked_at = at
         if self.server or had_a_server:
             self.server_left_at = 0 if self.server or not self.is_in_view else at
         own_bytes = _CHECK_BYTES * len(self.parts) * (at - self.checked_at < 3 * (at - self.at))
@@ -63,6 +68,8 @@ class Work:
         came_after = max(self.checked_at, self._unconnected_at)
         senders = sorted(read.connections.senders)[:_MOST_CLIENTS]
         self.senders = {client: self.senders.get(client, (came_after, read.at)) for client in senders}
+        if self.sockets.has_a_slow_reader or any(part.failing_since for part in self.parts.values()):
+            self.held_up_at = read.at
         self.checked_at, self.sockets = read.at, read.connections
         for key, response in read.responses.items():
             if part := self.parts.get(key):

@@ -127,6 +127,7 @@ _OLLAMA = {
     "llama runner terminated": means(facts.RunnerDied),
     "completion error": means(facts.RunnerDied),
     "[GIN]": means(facts.AccessLines),
+    "aborting completion": means(facts.WaitAbandoned),
     "downloading c5ad": means(facts.PullBegan),
 }
 

@@ -260,6 +260,11 @@ _TRAFFIC: tuple[Rule, ...] = (
         'msg="truncating input prompt" limit=2048 prompt=9000 keep=5 new=2048',
     ),
     Record(
+        "aborting (?:completion|chat|embedding) request due to client closing",
+        lambda _: facts.WaitAbandoned(),
+        'msg="aborting completion request due to client closing the connection"',
+    ),
+    Record(
         r"downloading [0-9a-f]{12} in",
         lambda _: facts.PullBegan(),
         'msg="downloading c5ad996bda6e in 16 100 MB part(s)"',
