@@ -210,7 +210,7 @@ def test_slow_and_long_work_is_not_stuck(lab, start, server):
 
 
 @pytest.mark.parametrize("server", ["0.9.0-llamacpp", "0.24.0-own"])
-def test_a_slot_that_ollama_never_frees_is_told_of_and_a_restart_cures_it(lab, start, server):
+def test_a_slot_that_ollama_never_frees_is_told_of_and_an_unload_cures_it(lab, start, server):
     box, sidecar = lab.serve(server, *SMALL_BUFFERS), start(*IMPATIENT)
     box.load(keep_alive=-1)
     sidecar.wait_for("model_placement", placement="gpu")
@@ -232,8 +232,8 @@ def test_a_slot_that_ollama_never_frees_is_told_of_and_a_restart_cures_it(lab, s
     until(is_told_after_a_client_gives_up)
     seen = sidecar.container()
     assert (seen["state"], seen["kills"], seen["attempts"]) == ("unknown", [], [])
-    lab.docker("restart", "box")
-    box.wait_until_up()
+    lab.docker("exec", "box", "ollama", "stop", "tiny")
+    until(lambda: not box.loaded())
     assert box.ask()["done"]
     sidecar.wait_for_state("ok")
 

@@ -83,6 +83,7 @@ class Server:
     posted: list = field(default_factory=list)
     host_config: dict = field(default_factory=lambda: HOOK)
     labels: dict = field(default_factory=dict)
+    variables: tuple = ()
     discovery: tuple = (CARD,)
     device: str = "CUDA0"
     claims_its_plan: bool = True  # as Ollama does on llama.cpp, where it says "100% GPU" after a loss
@@ -336,13 +337,14 @@ class Server:
             "StartedAt": self.started,
             "Error": self.start_error,
         }
+        variables = [f"OLLAMA_KEEP_ALIVE={self.keep_alive}", *self.variables]
         details = {
             "Id": self.id,
             "Name": f"/{self.name}",
             "State": state | {"FinishedAt": self.finished or "0001-01-01T00:00:00Z"},
             "Path": "".join(self.command[:1]),
             "Args": self.command[1:],
-            "Config": {"Image": self.image, "Labels": self.labels, "Env": [f"OLLAMA_KEEP_ALIVE={self.keep_alive}"]},
+            "Config": {"Image": self.image, "Labels": self.labels, "Env": variables},
             "HostConfig": {"RestartPolicy": {"Name": self.restart_policy}} | self.host_config,
         }
         return msgspec.convert(details, Details)

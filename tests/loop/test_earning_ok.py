@@ -9,7 +9,7 @@ from staygpu_exporter.model.grant import Grant
 from staygpu_exporter.model.readings import HostReading, Usage
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.text import GIB
-from tests.loop.ollama import FIRST_CARD_ONLY, NO_CONTEXT, NO_DEVICE, RECORD, ROCM, Loaded, blob_of
+from tests.loop.ollama import CARD, FIRST_CARD_ONLY, NO_CONTEXT, NO_DEVICE, RECORD, ROCM, Loaded, blob_of
 
 BACK = Loaded(vram=4 * GIB, claimed=4 * GIB, context=1536, pinned=True)
 CDI = {"DeviceRequests": [{"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=0"]}]}
@@ -337,3 +337,15 @@ def test_a_forged_load_that_nvml_disproves_does_not_show_all_of_a_model_on_the_c
         f'{RECORD}"llama runner started in 1.00 seconds"',
     )
     assert rig.run(60).container()["state"] != "ok"
+
+
+def test_a_server_that_hides_cuda_to_use_vulkan_is_ok_only_while_its_model_is_on_the_card(machine, watch):
+    hidden = f'{RECORD}"user overrode visible devices" CUDA_VISIBLE_DEVICES=-1'
+    discovery = hidden, CARD.replace("cuda", "Vulkan")
+    box = machine.add(discovery=discovery, device="Vulkan0", variables=("CUDA_VISIBLE_DEVICES=-1",))
+    box.load()
+    rig = watch().run(60)
+    assert rig.container()["state"] == "ok"
+    box.load(device="CPU")
+    assert rig.run(60).container()["state"] != "ok"
+    assert box.starts == 1

@@ -93,3 +93,29 @@ def test_nor_to_wait_behind_a_runner_that_was_frozen_for_a_while(box, rig):
 def test_nor_is_a_request_that_never_waited_for_a_slot(box, rig, lines):
     box.print(*lines)
     assert rig.run(400).container()["state"] == "ok"
+
+
+def test_nor_are_those_two_requests_together(box, rig):
+    rig.run(60)
+    box.print(ABORTED, answered(0.01))
+    rig.run(60)
+    box.print(answered(25))
+    assert rig.run(400).container()["state"] == "ok"
+
+
+def test_an_expiry_that_passed_during_a_suspend_shows_no_request(machine, box, rig):
+    box.load(keep_alive=3600)
+    box.has_a_client = True
+    run_beside_a_poller(rig, box, 60)
+    machine.clock.sleep(8 * 3600)
+    assert run_beside_a_poller(rig, box, 400)["state"] == "ok"
+
+
+def test_a_gap_in_the_readings_during_a_long_answer_leaves_no_client_waiting(machine, box, rig):
+    box.has_a_client = box.busy = True
+    rig.run(70)
+    machine.clock.sleep(45)
+    rig.run(40)
+    box.busy = False
+    box.print(answered(155))
+    assert rig.run(400).container()["state"] == "ok"

@@ -94,7 +94,8 @@ def _blind_spots(view: View) -> Iterator[BlindSpot]:
     was_probed = now - observed.access.opened_at < 2 * observed.settings.probe_interval + GRACE
     cannot_be_probed = observed.access.cannot_tell or not observed.settings.probe_interval
     uses_it = cannot_be_probed and any(model.placement in ON_GPU for model in view.models)
-    if not (was_probed or uses_it or observed.watchdog.guarded) and is_exposed(container, observed.access.probe):
+    may_be_lost = container.wants_gpu and is_exposed(container, observed.access.probe)
+    if may_be_lost and not (was_probed or uses_it or observed.watchdog.guarded):
         yield BlindSpot.ACCESS
 
 

@@ -142,22 +142,22 @@ def _lost_slots(view: View) -> Iterator[tuple[float, str]]:
     """Ollama may never free the slot of a client that hangs up in mid-stream. Its runner is then well, and idle."""
     work, traffic, served = view.observed.work, view.observed.traffic, view.observed.served
     excused_at = max(work.held_up_at, work.card_loaded_at)
+    # Ollama's timers stand still during a suspend, so an expiry from before a gap may pass with no request open.
+    expiries = {name: each.expires_at for name, each in served.models.items() if each.moved[0] >= work.gap_at}
     for part in _runners(view) if work.sockets.clients and served.is_current(view.now) else ():
         for model in _models_of(part, view):
-            listed = served.models.get(model.name)
-            since = max(listed.expires_at or view.now, part.computed_at, excused_at) if listed else view.now
+            since = max(expiries.get(model.name) or view.now, part.computed_at, excused_at)
             if min(served.at, work.checked_at) - since >= LONG_WAIT:
                 yield since, f"A request keeps {model.name} loaded past its keep-alive, but its runner does nothing."
-    given_up_at = min(traffic.wait_abandoned_at, traffic.long_request_ended_at)
-    if work.parts and max(work.runners_worked_at, excused_at) + LONG_WAIT <= given_up_at < work.at:
-        yield given_up_at, "A client gave up waiting for a free slot while no runner worked, and none has since."
+    if work.parts and max(work.runners_worked_at, excused_at) + LONG_WAIT <= traffic.gave_up_at < work.at:
+        yield traffic.gave_up_at, "A client gave up waiting for a free slot while no runner worked, and none has since."
 
 
 def _held_since(view: View) -> float | None:
     """Access lines tell a request that waits from a connection that is only kept open."""
     observed, work = view.observed, view.observed.work
     can_tell = observed.log.has_access_lines and not (observed.log_problem(view.now) or work.sockets.has_upstream)
-    answered_at = max(observed.traffic.answered_up_to, observed.log.gap_at, observed.first_seen_at)
+    answered_at = max(observed.traffic.answered_up_to, observed.log.gap_at, work.gap_at)
     waiting = [by for after, by in work.senders.values() if after > answered_at]
     if not (can_tell and waiting and work.server and observed.container.own_network):
         return None

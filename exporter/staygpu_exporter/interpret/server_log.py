@@ -66,12 +66,13 @@ class ServerLog:
 
     @property
     def cpu_only(self) -> bool:
-        return self._configured.cpu_only or (self._configured.hides_cuda and not self.prefers_another_backend)
+        return self._configured.cpu_only or (self._configured.hides_cuda and not self.prefers_vulkan)
 
     @property
-    def prefers_another_backend(self) -> bool:
-        """Hiding CUDA is also how people make Ollama use Vulkan or ROCm."""
-        return self._configured.hides_cuda and any(not gpu.cuda for gpu in self.run.gpus)
+    def prefers_vulkan(self) -> bool:
+        """Hiding CUDA's devices is also how people choose that. It hides ROCm's too."""
+        hides_only_cuda = self._configured.hides_cuda and not self._configured.cpu_only
+        return hides_only_cuda and any(gpu.library == "vulkan" for gpu in self.run.gpus)
 
     def read(self, entry: LogEntry) -> list[LogEvent]:
         """The loads that this record ends, and the faults that it shows."""
@@ -137,6 +138,8 @@ class ServerLog:
                 self.version = fact.version
             case facts.Configured():
                 self._configured, self._fingerprint = fact, fact.fingerprint or self._fingerprint
+            case facts.CudaHidden():
+                self._configured = replace(self._configured, hides_cuda=True)
             case facts.GpuDiscovered():
                 self._note_gpu(fact)
             # On a host with two vendors' cards, NVIDIA's is the one that is meant.

@@ -47,6 +47,10 @@ class VersionShown(Fact):
     version: str
 
 
+class CudaHidden(Fact):
+    pass
+
+
 class Configured(Fact):
     cpu_only: bool = False
     hides_cuda: bool = False

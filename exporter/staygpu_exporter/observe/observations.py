@@ -147,7 +147,7 @@ class Observations:
     def expects_gpu(self) -> bool:
         """Of any vendor. A privileged container can find a card that nobody asked for by name."""
         container, log = self.container, self.log.server
-        is_set_to_the_cpu = container.cpu_only and not log.prefers_another_backend
+        is_set_to_the_cpu = container.cpu_only and not log.prefers_vulkan
         return container.wants_gpu or (not is_set_to_the_cpu and (container.other_gpu or log.run.had_gpu))
 
     @property

@@ -26,7 +26,8 @@ class Traffic:
         self._has_access_lines = has_access_lines
         self.last_request_at = self.pull_began_at = 0.0
         self.answered_up_to = 0.0  # no request that a client sent later than this has had its answer
-        self.wait_abandoned_at = self.long_request_ended_at = 0.0
+        self.gave_up_at = 0.0  # a client did, after a long wait for a slot
+        self._abandoned_at = self._long_request_ended_at = 0.0  # the two lines of that, which come in either order
         self.tally: Tally | None = None
         self.progressed_at = 0.0  # by that; a poll without an open request counts too
         self.open_tasks = 0  # by llama-server's lines
@@ -59,7 +60,8 @@ class Traffic:
                     last_at = time_of(requests.last_line) if requests.last_line else at
                     self.last_request_at = max(self.last_request_at, last_at)
                     if max(requests.seconds) >= LONG_WAIT:
-                        self.long_request_ended_at = last_at
+                        self._long_request_ended_at = last_at
+                        self._note_a_long_wait()
                     return Answers(at, last_at, len(requests.seconds) - requests.embeddings, requests.embeddings)
             case facts.RequestSeen():
                 self.open_tasks = max(self.open_tasks + (-1 if fact.ended else 1), 0)
@@ -75,7 +77,12 @@ class Traffic:
             case facts.ModelUnloaded():
                 self.open_tasks = 0
             case facts.WaitAbandoned():
-                self.wait_abandoned_at = at
+                self._abandoned_at = at
+                self._note_a_long_wait()
             case facts.PullBegan():
                 self.pull_began_at = at
         return None
+
+    def _note_a_long_wait(self) -> None:
+        if abs(self._abandoned_at - self._long_request_ended_at) <= 2 * STREAM_SKEW:
+            self.gave_up_at = self._abandoned_at

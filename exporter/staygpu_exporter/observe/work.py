@@ -29,6 +29,7 @@ class Work:
         self.parts: dict[ProcessId, Part] = {}
         self.at = self.card_loaded_at = self.talked_at = self.card_worked_at = self._unconnected_at = 0.0
         self.server_left_at = 0.0  # its process was in view, and is no longer
+        self.gap_at = 0.0  # the first reading, or the first after a gap
         self.runners_worked_at = 0.0  # any of them computed, came or went
         self.held_up_at = 0.0  # the check after the last that found a slow reader or a silent process
         self.workers_computed_at = self._workers_cpu_seconds = 0.0
@@ -57,7 +58,7 @@ class Work:
             self.workers_computed_at = at
         self._workers_cpu_seconds = vitals.workers_cpu_seconds
         self.card_loaded_at = at if any(card.is_under_load for card in cards) else self.card_loaded_at
-        self.senders = self.senders if is_unbroken else {}
+        self.senders, self.gap_at = (self.senders, self.gap_at) if is_unbroken else ({}, at)
         self._unconnected_at = self._unconnected_at if vitals.connections else at
         self.at, self.connections, self._loopback_bytes = at, vitals.connections, vitals.loopback_bytes
 

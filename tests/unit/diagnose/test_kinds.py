@@ -500,8 +500,15 @@ def test_a_child_that_llama_swap_stopped_through_a_wrapper_has_not_crashed():
         f'{R}"user overrode visible devices" CUDA_VISIBLE_DEVICES=-1',
     ],
 )
-def test_hiding_cuda_is_no_wish_for_the_cpu_where_another_backend_has_the_card(hidden):
+def test_hiding_cuda_is_no_wish_for_the_cpu_where_vulkan_has_the_card(hidden):
     spill = [line.replace("CUDA", "Vulkan") for line in partial_load(11.5, 65536, 8)]
     diagnosis = judged(hidden, *spill)
     assert (diagnosis.state, diagnosis.cpu_only, diagnosis.loads[0].cpu_requested) == ("degraded", False, False)
     assert judged(hidden, NO_GPU, BEGIN, ON_CPU, END).verdict == "healthy"
+    assert judged(hidden, RADEON, BEGIN, NO_ROCM, ON_CPU, END).verdict == "healthy"
+
+
+def test_a_wish_for_the_cpus_library_stands_beside_hidden_cuda_and_a_vulkan_card():
+    config = f'{R}"server config" env="map[CUDA_VISIBLE_DEVICES:-1 OLLAMA_LLM_LIBRARY:cpu]"'
+    hidden = f'{R}"user overrode visible devices" CUDA_VISIBLE_DEVICES=-1'
+    assert judged(config, hidden, CARD.replace("CUDA", "Vulkan"), BEGIN, ON_CPU, END).cpu_only

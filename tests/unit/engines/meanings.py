@@ -72,7 +72,7 @@ _GGML = {
 _OLLAMA = {
     "map[A:]": means(facts.Configured, cpu_only=False),
     "OLLAMA_LLM_LIBRARY:cpu": means(facts.Configured, cpu_only=True),
-    "CUDA_VISIBLE_DEVICES=-1": means(facts.Configured, hides_cuda=True),
+    "CUDA_VISIBLE_DEVICES=-1": means(facts.CudaHidden),
     "(version 0.9.0)": means(facts.ServerStarted, version="0.9.0"),
     "inference compute": means(facts.GpuDiscovered, name="NVIDIA L4", total=22 * GIB),
     "default_num_ctx": means(facts.DefaultContext, context=32768),

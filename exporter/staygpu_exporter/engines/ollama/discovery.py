@@ -42,7 +42,7 @@ def _configured(environment: str) -> facts.Configured:
 
 def _devices_overridden(fields: Fields) -> facts.Fact | None:
     if fields["CUDA_VISIBLE_DEVICES"] == "-1":
-        return facts.Configured(hides_cuda=True)
+        return facts.CudaHidden()
     if "HSA_OVERRIDE_GFX_VERSION" in fields:
         return facts.DiscoveryProblem(Cause.NO_GPU, vendor="amd", weak=True)
     return facts.DiscoveryProblem(Cause.NO_GPU, _OVERRIDDEN, weak=True)
