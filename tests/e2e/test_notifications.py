@@ -82,6 +82,7 @@ def test_a_file_as_people_save_it(receiver, tmp_path, monkeypatch, encoding):
         (["notify-test", "--notify-file", "/nowhere"], "cannot read"),
         (["notify-test", f"ntfy://{SECRET}"], "unexpected extra argument"),
         (["notify-test"], "no URL"),
+        (["notify-test", "--notify", f"http://127.0.0.1:1/{SECRET}"], "write json:// in place of http://"),
         (["doctor", "--notify", f"nosuch://{SECRET}"], "WARN Notifications Apprise does not accept"),
         *(
             (["run", flag, f"ntfy://{SECRET}/{SECRET}"], flag)

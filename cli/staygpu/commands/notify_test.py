@@ -31,5 +31,8 @@ def notify_test_command(notify: tuple[str, ...], notify_file: str | None) -> int
     for problem in given.problems:
         click.echo(f"FAILED, as {problem}")
     if any(failure and failure.is_unreachable for failure in failures):
-        click.echo("Inside a container, localhost is that container and not the host.")
+        click.echo("Inside a container, localhost is that container and not the host. Use the host's own address.")
+    refused = (each for each, failure in zip(destinations, failures, strict=True) if failure and failure.is_final)
+    if any(each.url.startswith("http") for each in refused):
+        click.echo("For a webhook of your own, write json:// in place of http://, or jsons:// in place of https://.")
     return int(any((*failures, *given.problems)))

@@ -55,7 +55,8 @@ def _beside_nvidia_smi(host: HostReading, nvml: Nvml) -> Iterator[Check]:
         return
     rows = _nvidia_smi(nvml, "--query-gpu=" + ",".join(["uuid", *(field[0] for field in _FIELDS)]))
     if rows is None:
-        yield Check(Mark.FAIL, "nvidia-smi", "It does not run here, so the readings cannot be compared.")
+        failure = "It does not run where staygpu reads the cards, so the readings cannot be compared."
+        yield Check(Mark.FAIL, "nvidia-smi", f"{failure} Check that it works on the host, and in a GPU container.")
         return
     for gpu in host.gpus:
         yield Check(Mark.OK, f"GPU {gpu.index}", f"{plain(gpu.name)}, driver {plain(gpu.driver)}")
