@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import click
 
@@ -238,6 +239,18 @@ def take_target(flags: dict[str, Any]) -> Target:
         guard=flags.pop("guard") == "auto",
         destinations=read_destinations(flags.pop("notify"), flags.pop("notify_file")),
     )
+
+
+def unknown_time_zone() -> str | None:
+    """The C library would take it for UTC in silence. A rule such as CET-1CEST, or a file, needs no name."""
+    name = os.environ.get("TZ", "").removeprefix(":")
+    if not name or re.match(r"/|UTC$|[A-Za-z]+[+-]?\d|<", name):
+        return None
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        return f"TZ={plain(name, 60)} names no time zone, so times are in UTC. Write it like Europe/Berlin."
+    return None
 
 
 def unknown_variables(command: click.Command) -> list[str]:

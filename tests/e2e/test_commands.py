@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from staygpu.settings import unknown_time_zone
 from tests.harness import LOGS, STAYGPU, fetch, run, until
 
 LOST = LOGS / "lab-0.9.0-llamacpp-lost.log"
@@ -177,6 +178,23 @@ def test_the_pause_file_of_a_newer_release_is_not_overwritten(tmp_path, command)
 def test_an_empty_variable_is_an_unset_one(start):
     empty = dict.fromkeys(("STAYGPU_STATE_DIR", "STAYGPU_MODE", "STAYGPU_CONTAINER", "STAYGPU_INTERVAL"), " ")
     assert until(start(variables=empty).status)["mode"] == "restart"
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", ":Asia/Tokyo", "UTC", "", "CET-1CEST", "Etc/GMT+5", "<+03>-3"])
+def test_a_time_zone_in_any_form_that_the_c_library_takes_is_no_mistake(monkeypatch, zone):
+    monkeypatch.setenv("TZ", zone)
+    assert unknown_time_zone() is None
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berln", "europe/berlin", "Europe", "Berlin", '"Europe/Berlin"', "../x"])
+def test_a_misspelt_time_zone_is_named(monkeypatch, zone):
+    monkeypatch.setenv("TZ", zone)
+    assert unknown_time_zone().startswith(f"TZ={zone} names no time zone")
+
+
+def test_doctor_warns_of_a_misspelt_time_zone(monkeypatch, tmp_path):
+    monkeypatch.setenv("TZ", "Europe/Berln")
+    assert "TZ=Europe/Berln names no time zone" in run(STAYGPU, "doctor", "--state-dir", tmp_path, check=False).stdout
 
 
 def test_an_archive_that_was_cut_short_gives_what_it_has(tmp_path):

@@ -5,7 +5,7 @@ from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 
-from staygpu import state_dir
+from staygpu import settings, state_dir
 from staygpu.backends import Backends
 from staygpu.notify.urls import Destinations, checked
 from staygpu.status import wording
@@ -55,9 +55,10 @@ def check_all(backends: Backends, runtime_name: str, directory: Path) -> Iterato
     listing = snapshot.listing or Listing(problem="it does not answer")
     host = snapshot.host or HostReading(problem="it does not answer", hung=True)
     notifications = _notifications(checked(backends.destinations))
+    zone = [Check(Mark.WARN, "Time zone", problem)] if (problem := settings.unknown_time_zone()) else []
     yield (
         "staygpu",
-        [*_runtime(listing, runtime_name), *_native_servers(), _nvml(host), _state(directory), *notifications],
+        [*_runtime(listing, runtime_name), *_native_servers(), _nvml(host), _state(directory), *notifications, *zone],
     )
     for seen in snapshot.assessments:
         yield f"Container {seen.container.name}", list(_container(seen, host, backends.guard))
