@@ -19,6 +19,7 @@ from staygpu_exporter.model.work import Process, ProcessId, Role, Vitals
 from staygpu_exporter.runtimes.docker.answers import Actor, Event
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, read_container
 from staygpu_exporter.runtimes.docker.endings import Endings
+from staygpu_exporter.runtimes.docker.removals import Removals
 from staygpu_exporter.text import GIB, NANOSECONDS
 from staygpu_watchdog.policy.decision import Preflight
 from staygpu_watchdog.remedies.kill_runner import kill_script
@@ -67,7 +68,7 @@ class Machine(Restarter):
         self.messages, self.down = [], set()  # what each URL got, and the URLs that fail
         self.endings, self.host_trouble, self.xids, self.utilization = Endings(), {}, [], None
         self.cpu_seconds, self._read_at = Counter(), self.clock.uptime
-        self.pids, self._streamed = itertools.count(100), {}
+        self.pids, self._streamed, self._removals = itertools.count(100), {}, Removals()
 
     def add(self, name="box", **options):
         self.servers.append(Server(machine=self, clock=self.clock, name=name, **options))
@@ -94,7 +95,8 @@ class Machine(Restarter):
             return False
         news = [(each.name, each.started, each.finished, each.paused) for each in self.servers]
         if key[0] == "log":
-            server = next(each for each in self.servers if each.id == key[1].container.id)
+            if not (server := next((each for each in self.servers if each.id == key[1].container.id), None)):
+                return False
             fails = server.log_is_broken or not server.log_driver or "log" in vars(self)
             news = (news, self.clock.uptime if fails else server.log_is_stalled or (server.printed,))
         before, self._streamed[key] = self._streamed.get(key), news
@@ -103,8 +105,11 @@ class Machine(Restarter):
     def containers(self):
         platform, all_details = Platform(cgroup_driver="systemd"), [each.inspect() for each in self.servers]
         watched = tuple(read_container(details, details, platform, SidecarNetwork()) for details in all_details)
+        removable = {details.id for details in all_details if details.host_config.auto_remove}
+        self._removals.update(each for each in watched if each.id in removable)
         return Listing(
             watched=tuple(map(self.endings.added_to, watched)),
+            removed=tuple(map(self.endings.added_to, self._removals.removed)),
             names={server.id: server.name for server in self.servers},
         )
 

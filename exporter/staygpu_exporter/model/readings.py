@@ -105,13 +105,14 @@ class Listing(Reading, kw_only=True):
 
     at: float = 0.0  # when it was asked
     watched: tuple[Container, ...] = ()
+    removed: tuple[Container, ...] = ()  # the latest servers that the runtime removed at their end, for their --rm
     names: Mapping[str, str] = {}  # of every container, by id
     clients: Mapping[str, str] = {}  # the same names, by address
     own: Container | None = None  # the sidecar's
     own_comes_back: bool = False  # the runtime would start the sidecar again if it exited
     left_out: tuple[str, ...] = ()  # the running containers that have an NVIDIA GPU and are not watched
     opted_out: tuple[str, ...] = ()  # the same, but by their label, so that nobody needs to be told
-    warnings: tuple[str, ...] = ()  # about labels
+    warnings: tuple[str, ...] = ()
     missing: str | None = None  # what was asked for and not found
     problem: str | None = None
 

@@ -1,6 +1,7 @@
 """Who or what ended each container. Only Docker's events tell: `docker kill` and a crash leave the same state."""
 
 import time
+from collections import deque
 
 from staygpu_exporter.model.container import Container, Exit, is_a_death
 from staygpu_exporter.model.value import Value, replace
@@ -10,6 +11,7 @@ from staygpu_exporter.text import NANOSECONDS, integer_in
 ACTIONS = ["start", "die", "kill", "stop", "oom", "destroy"]
 _ENDING_SIGNALS = ("2", "3", "9", "15")
 _MOST_EXITS = 10
+_MOST_DESTROYED = 100
 _STOP_FOLLOWS_WITHIN = 2
 
 
@@ -25,6 +27,7 @@ class Endings:
 
     def __init__(self) -> None:
         self._by_id: dict[str, _Ending] = {}
+        self._destroyed: deque[str] = deque()
 
     def note(self, event: Event) -> None:
         key, attributes, at = event.actor.id, event.actor.attributes, event.time_nano / NANOSECONDS or time.time()
@@ -43,8 +46,10 @@ class Endings:
                 self._by_id[key] = replace(old, oom_killed_at=at)
             case "start":
                 self._by_id[key] = replace(old, signalled_at=None)
-            case "destroy":
-                self._by_id.pop(key, None)
+            case "destroy":  # with --rm it comes at once, even before the "stop", so the latest are kept
+                self._destroyed.append(key)
+                if len(self._destroyed) > _MOST_DESTROYED:
+                    self._by_id.pop(self._destroyed.popleft(), None)
 
     def added_to(self, container: Container) -> Container:
         known = self._by_id.get(container.id, _Ending())

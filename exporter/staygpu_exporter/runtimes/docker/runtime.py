@@ -17,6 +17,7 @@ from staygpu_exporter.runtimes.docker.answers import Actor, Details, Info, Summa
 from staygpu_exporter.runtimes.docker.api import DockerApi, container_path
 from staygpu_exporter.runtimes.docker.container import SidecarNetwork, engine_in, read_container
 from staygpu_exporter.runtimes.docker.recognition import Recognizer
+from staygpu_exporter.runtimes.docker.removals import Removals
 from staygpu_exporter.runtimes.docker.selection import SERVICE, Selector
 from staygpu_exporter.runtimes.ports import listening_ports
 from staygpu_exporter.text import NANOSECONDS, version_in
@@ -37,7 +38,7 @@ class DockerRuntime:
         self._own_id = own_container_id()
         self._platform: Platform | None = None
         self._mounts: dict[RunId, tuple[Mount, ...] | None] = {}
-        self.endings = endings.Endings()
+        self.endings, self._removals = endings.Endings(), Removals()
 
     def containers(self) -> Listing:
         try:
@@ -61,9 +62,12 @@ class DockerRuntime:
             self._recognised = self._recognizer.engines_in([each for each in unnamed if not engine_in(each).is_known])
         others = (replace(read(details), only_by_watch_all=True) for details in selection.others)
         watched = (*map(read, selection.servers), *others)
+        removable = {details.id for details in selection.servers if details.host_config.auto_remove}
+        self._removals.update(each for each in watched if each.id in removable)
         policy = own.host_config.restart_policy.name if own else ""
         return Listing(
             watched=watched,
+            removed=tuple(map(self.endings.added_to, self._removals.removed)),
             names=names | {container.id: container.name for container in watched},
             clients={
                 net.ip_address: each.name for each in summaries for net in each.network_settings.networks.values()
