@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import click
 
@@ -15,6 +14,7 @@ from staygpu_exporter.model.value import Value
 from staygpu_exporter.text import DAY, duration_in, duration_text, plain
 from staygpu_watchdog.store.journal_entry import LARGEST_BUDGET
 
+_ZONES = "/usr/share/zoneinfo"
 DEFAULT_LISTEN = "127.0.0.1:11487"
 _LONGEST = 366 * DAY
 
@@ -241,16 +241,16 @@ def take_target(flags: dict[str, Any]) -> Target:
     )
 
 
-def unknown_time_zone() -> str | None:
-    """The C library would take it for UTC in silence. A rule such as CET-1CEST, or a file, needs no name."""
-    name = os.environ.get("TZ", "").removeprefix(":")
-    if not name or re.match(r"/|UTC$|[A-Za-z]+[+-]?\d|<", name):
+def time_zone_mistake() -> str | None:
+    """The C library takes an unknown zone for UTC in silence. A rule such as CET-1CEST needs no file."""
+    name = os.environ.get("TZ", "").removeprefix(":")[:200]
+    if re.match(r"(UTC|GMT)[+-]0*[1-9]", name):
+        mistake = "counts hours west of Greenwich, which is the reverse of the usual sign"
+    elif re.match(r"$|UTC$|[A-Za-z]+[+-]?\d|<", name) or Path(os.environ.get("TZDIR") or _ZONES, name).is_file():
         return None
-    try:
-        ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        return f"TZ={plain(name, 60)} names no time zone, so times are in UTC. Write it like Europe/Berlin."
-    return None
+    else:
+        mistake = "names no time zone, so times are in UTC"
+    return f"TZ={plain(name, 60)} {mistake}. Write it like Europe/Berlin."
 
 
 def unknown_variables(command: click.Command) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from staygpu_exporter.assess.deaths import died_and_removed
 from staygpu_exporter.assess.incidents import Incidents
 from staygpu_exporter.assess.view import Surroundings
 from staygpu_exporter.checkpoint import Checkpoint, Counted
@@ -124,8 +123,7 @@ class Monitor:
             for each in listing.watched
             if each.doubtful_label
         )
-        deaths = died_and_removed(listing, self._clock.wall()).values()
-        listing = replace(listing, warnings=(*listing.warnings, *doubts, *deaths))
+        listing = replace(listing, warnings=(*listing.warnings, *doubts))
         self._listing, before, self._watches = listing, self._watches, {}
         # A watch stays with its container through a rename, and with its name through a re-creation.
         ids = {container.run.container for container in listing.watched}

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from staygpu.settings import unknown_time_zone
+from staygpu.settings import time_zone_mistake
 from tests.harness import LOGS, STAYGPU, fetch, run, until
 
 LOST = LOGS / "lab-0.9.0-llamacpp-lost.log"
@@ -183,13 +183,20 @@ def test_an_empty_variable_is_an_unset_one(start):
 @pytest.mark.parametrize("zone", ["Europe/Berlin", ":Asia/Tokyo", "UTC", "", "CET-1CEST", "Etc/GMT+5", "<+03>-3"])
 def test_a_time_zone_in_any_form_that_the_c_library_takes_is_no_mistake(monkeypatch, zone):
     monkeypatch.setenv("TZ", zone)
-    assert unknown_time_zone() is None
+    assert time_zone_mistake() is None
 
 
-@pytest.mark.parametrize("zone", ["Europe/Berln", "europe/berlin", "Europe", "Berlin", '"Europe/Berlin"', "../x"])
+@pytest.mark.parametrize(
+    "zone", ["Europe/Berln", "europe/berlin", "Europe", "Berlin", '"Europe/Berlin"', "/Europe/Berlin"]
+)
 def test_a_misspelt_time_zone_is_named(monkeypatch, zone):
     monkeypatch.setenv("TZ", zone)
-    assert unknown_time_zone().startswith(f"TZ={zone} names no time zone")
+    assert time_zone_mistake().startswith(f"TZ={zone} names no time zone")
+
+
+def test_an_offset_from_utc_is_said_to_count_the_other_way(monkeypatch):
+    monkeypatch.setenv("TZ", "UTC+2")
+    assert "counts hours west" in time_zone_mistake()
 
 
 def test_doctor_warns_of_a_misspelt_time_zone(monkeypatch, tmp_path):

@@ -40,6 +40,6 @@ def run_command(
     start_log(log_format, log_level)
     for name in settings.unknown_variables(run_command):
         structlog.get_logger().warning("This variable sets nothing. See `staygpu run --help`.", variable=name)
-    if problem := settings.unknown_time_zone():
+    if problem := settings.time_zone_mistake():
         structlog.get_logger().warning(problem)
     return run_sidecar(backends, Tuning(Limits(**flags), **pace), listen, state_dir)

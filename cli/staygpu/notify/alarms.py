@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from staygpu.notify.message import inert_message
 from staygpu.notify.sender import Message
-from staygpu_exporter.assess.deaths import died_and_removed
 from staygpu_exporter.model.fault import Cause
-from staygpu_exporter.model.readings import Listing
 from staygpu_exporter.model.snapshot import Snapshot
 
 RUNTIME = "runtime"
@@ -21,8 +19,6 @@ def alarms_in(snapshot: Snapshot, host: str) -> Iterator[tuple[str, Message]]:
     if snapshot.listing and (problem := snapshot.listing.problem):
         body = f"{problem}.\nUntil it answers, staygpu neither sees nor cures anything."
         yield RUNTIME, inert_message(host, "the container runtime cannot be reached", body, "failure")
-    for name, told in died_and_removed(snapshot.listing or Listing(), snapshot.at + snapshot.skew).items():
-        yield f"removed/{name}", inert_message(host, f"{name} has died", told, "failure")
     for seen in snapshot.assessments:
         if Cause.SERVER_STUCK not in seen.causes and seen.stall and seen.stall.is_overdue:
             name = seen.container.name

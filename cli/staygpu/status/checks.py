@@ -55,7 +55,7 @@ def check_all(backends: Backends, runtime_name: str, directory: Path) -> Iterato
     listing = snapshot.listing or Listing(problem="it does not answer")
     host = snapshot.host or HostReading(problem="it does not answer", hung=True)
     notifications = _notifications(checked(backends.destinations))
-    zone = [Check(Mark.WARN, "Time zone", problem)] if (problem := settings.unknown_time_zone()) else []
+    zone = [Check(Mark.WARN, "Time zone", problem)] if (problem := settings.time_zone_mistake()) else []
     yield (
         "staygpu",
         [*_runtime(listing, runtime_name), *_native_servers(), _nvml(host), _state(directory), *notifications, *zone],
