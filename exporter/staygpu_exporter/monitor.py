@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from staygpu_exporter.assess.deaths import describe_removed
 from staygpu_exporter.assess.incidents import Incidents
 from staygpu_exporter.assess.view import Surroundings
 from staygpu_exporter.checkpoint import Checkpoint, Counted
@@ -123,7 +124,8 @@ class Monitor:
             for each in listing.watched
             if each.doubtful_label
         )
-        listing = replace(listing, warnings=(*listing.warnings, *doubts))
+        deaths = map(describe_removed, listing.dead_and_removed)
+        listing = replace(listing, warnings=(*listing.warnings, *doubts, *deaths))
         self._listing, before, self._watches = listing, self._watches, {}
         # A watch stays with its container through a rename, and with its name through a re-creation.
         ids = {container.run.container for container in listing.watched}

@@ -62,17 +62,21 @@ def test_a_server_that_dies_under_a_wrapper_that_goes_on_is_a_fault(lab, start):
 
 
 def test_the_death_of_a_server_with_rm_is_shown_and_an_end_that_was_asked_for_is_not(lab, start):
-    boxes = {name: lab.ollama(name, options=(*GPU, "--rm")) for name in ("stopped", "killed", "removed", "box")}
+    boxes = {
+        name: lab.ollama(name, options=(*GPU, "--rm")) for name in ("stopped", "killed", "hung-up", "removed", "box")
+    }
     sidecar = start(*QUICK)
     for name in boxes:
         sidecar.wait_for_state("ok", name)
+    time.sleep(60)  # a shorter run is taken for a try by hand
     lab.docker("stop", "stopped")
     lab.docker("kill", "killed")
+    lab.docker("kill", "-s", "HUP", "hung-up")
     lab.docker("rm", "-f", "removed")
     psutil.Process(boxes["box"].inspect()["State"]["Pid"]).kill()
     until(lambda: not sidecar.status()["containers"])
     (warning,) = until(lambda: [each for each in sidecar.status()["warnings"] if "--rm" in each])
-    assert warning.startswith("box ended with exit code 137 (SIGKILL).")
+    assert warning.startswith("box ended with exit code 137 (SIGKILL) at ")
 
 
 def test_an_end_that_someone_asked_for_is_no_death(lab, start):

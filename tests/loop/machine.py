@@ -68,7 +68,7 @@ class Machine(Restarter):
         self.messages, self.down = [], set()  # what each URL got, and the URLs that fail
         self.endings, self.host_trouble, self.xids, self.utilization = Endings(), {}, [], None
         self.cpu_seconds, self._read_at = Counter(), self.clock.uptime
-        self.pids, self._streamed, self._removals = itertools.count(100), {}, Removals()
+        self.pids, self._streamed, self._removals = itertools.count(100), {}, Removals(self.endings)
 
     def add(self, name="box", **options):
         self.servers.append(Server(machine=self, clock=self.clock, name=name, **options))
@@ -106,10 +106,9 @@ class Machine(Restarter):
         platform, all_details = Platform(cgroup_driver="systemd"), [each.inspect() for each in self.servers]
         watched = tuple(read_container(details, details, platform, SidecarNetwork()) for details in all_details)
         removable = {details.id for details in all_details if details.host_config.auto_remove}
-        self._removals.update(each for each in watched if each.id in removable)
         return Listing(
             watched=tuple(map(self.endings.added_to, watched)),
-            removed=tuple(map(self.endings.added_to, self._removals.removed)),
+            dead_and_removed=self._removals.dead((each for each in watched if each.id in removable), self.clock.now()),
             names={server.id: server.name for server in self.servers},
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from staygpu.notify.message import inert_message
 from staygpu.notify.sender import Message
+from staygpu_exporter.assess.deaths import describe_removed
 from staygpu_exporter.model.fault import Cause
 from staygpu_exporter.model.snapshot import Snapshot
 
@@ -19,6 +20,9 @@ def alarms_in(snapshot: Snapshot, host: str) -> Iterator[tuple[str, Message]]:
     if snapshot.listing and (problem := snapshot.listing.problem):
         body = f"{problem}.\nUntil it answers, staygpu neither sees nor cures anything."
         yield RUNTIME, inert_message(host, "the container runtime cannot be reached", body, "failure")
+    for dead in snapshot.listing.dead_and_removed if snapshot.listing else ():
+        message = inert_message(host, f"{dead.name} has crashed", describe_removed(dead), "failure")
+        yield f"removed/{dead.engine.name}", message  # not by its name, which Docker may make up anew for each run
     for seen in snapshot.assessments:
         if Cause.SERVER_STUCK not in seen.causes and seen.stall and seen.stall.is_overdue:
             name = seen.container.name

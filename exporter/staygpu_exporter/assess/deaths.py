@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 
 from staygpu_exporter.assess.view import View
+from staygpu_exporter.model.container import Container, Exit
 from staygpu_exporter.model.fault import Advice, Cause, Fault, Remedy
 from staygpu_exporter.model.value import replace
 from staygpu_exporter.model.vocabulary import Placement, State
 from staygpu_exporter.model.work import Role
-from staygpu_exporter.text import size_text
+from staygpu_exporter.text import size_text, time_text
 
 _CRASHES, _CRASH_WINDOW = 3, 600
 _STAYS_DOWN_AFTER = 10
 _KILL_MATTERS_FOR = 900
 _SAME_MOMENT = 30
+_KILLED = 128 + 9
 _SIGNALS = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV"}
 
 
@@ -34,8 +36,7 @@ def exited(view: View) -> Iterator[Fault]:
         return
     if recent < _CRASHES and not (is_down and view.now - exits.seen_at[last] >= _STAYS_DOWN_AFTER):
         return
-    signal = _SIGNALS.get(last.code - 128)
-    code = f"exit code {last.code}{f' ({signal})' if signal else ''}"
+    code = _code_text(last)
     detail = f"It keeps ending, last with {code}." if recent >= _CRASHES else f"It ended with {code}, and stays down."
     fault = Fault(cause=Cause.SERVER_EXITED, detail=detail, proof=f"the runtime reports {code}")
     logged, line = (exits.last_lines.fault, exits.last_lines.line) if exits.last_lines else (None, "")
@@ -46,7 +47,20 @@ def exited(view: View) -> Iterator[Fault]:
         yield replace(fault, detail=detail, evidence=logged.evidence, because=logged)
     else:
         # The line may hold a prompt or a secret, so it is only evidence, which is neither sent nor stored.
-        yield replace(fault, evidence="" if signal == "SIGKILL" else line or (logged.evidence if logged else ""))
+        yield replace(fault, evidence="" if last.code == _KILLED else line or (logged.evidence if logged else ""))
+
+
+def describe_removed(container: Container) -> str:
+    last = container.exits[-1]
+    return (
+        f"{container.name} ended with {_code_text(last)} at {time_text(last.at)}. Docker removed it and its log, "
+        "because of --rm. If a systemd unit starts it, read that unit's journal."
+    )
+
+
+def _code_text(end: Exit) -> str:
+    signal = _SIGNALS.get(end.code - 128)
+    return f"exit code {end.code}{f' ({signal})' if signal else ''}"
 
 
 def ended_in_its_container(view: View) -> Iterator[Fault]:

@@ -105,7 +105,7 @@ class Listing(Reading, kw_only=True):
 
     at: float = 0.0  # when it was asked
     watched: tuple[Container, ...] = ()
-    removed: tuple[Container, ...] = ()  # the latest servers that the runtime removed at their end, for their --rm
+    dead_and_removed: tuple[Container, ...] = ()  # servers with --rm that have died in the last minutes
     names: Mapping[str, str] = {}  # of every container, by id
     clients: Mapping[str, str] = {}  # the same names, by address
     own: Container | None = None  # the sidecar's

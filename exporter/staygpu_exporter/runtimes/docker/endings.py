@@ -12,11 +12,12 @@ ACTIONS = ["start", "die", "kill", "stop", "oom", "destroy"]
 _ENDING_SIGNALS = ("2", "3", "9", "15")
 _MOST_EXITS = 10
 _MOST_DESTROYED = 100
-_STOP_FOLLOWS_WITHIN = 2
+_FOLLOWS_WITHIN = 2
 
 
 class _Ending(Value):
     signalled_at: float | None = None  # in this run, by the monotonic clock
+    other_signal_at: float = 0.0  # such as the SIGHUP of a closed terminal, which a server may or may not survive
     exits: tuple[Exit, ...] = ()
     stop_asked_at: float = 0.0
     oom_killed_at: float = 0.0
@@ -35,12 +36,15 @@ class Endings:
         match event.action:
             case "kill" if attributes.get("signal") in _ENDING_SIGNALS:
                 self._by_id[key] = replace(old, signalled_at=time.monotonic(), stop_asked_at=at)
+            case "kill":
+                self._by_id[key] = replace(old, other_signal_at=at)
             case "die":
                 code = integer_in(attributes.get("exitCode", "")) or 0
-                exits = (*old.exits, Exit(at, code)) if old.signalled_at is None and is_a_death(code) else old.exits
+                is_unasked = old.signalled_at is None and abs(at - old.other_signal_at) > _FOLLOWS_WITHIN
+                exits = (*old.exits, Exit(at, code)) if is_unasked and is_a_death(code) else old.exits
                 self._by_id[key] = replace(old, signalled_at=None, exits=exits[-_MOST_EXITS:])
             case "stop":  # with a stop signal of the image's own, or on Podman, only this shows that it was asked for
-                exits = tuple(each for each in old.exits if at - each.at > _STOP_FOLLOWS_WITHIN)
+                exits = tuple(each for each in old.exits if at - each.at > _FOLLOWS_WITHIN)
                 self._by_id[key] = replace(old, exits=exits, stop_asked_at=at)
             case "oom":
                 self._by_id[key] = replace(old, oom_killed_at=at)

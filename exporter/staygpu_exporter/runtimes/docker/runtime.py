@@ -1,6 +1,7 @@
 """Docker as a Runtime: its containers, and their logs, events and counters."""
 
 import json
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -38,7 +39,8 @@ class DockerRuntime:
         self._own_id = own_container_id()
         self._platform: Platform | None = None
         self._mounts: dict[RunId, tuple[Mount, ...] | None] = {}
-        self.endings, self._removals = endings.Endings(), Removals()
+        self.endings = endings.Endings()
+        self._removals = Removals(self.endings)
 
     def containers(self) -> Listing:
         try:
@@ -63,11 +65,10 @@ class DockerRuntime:
         others = (replace(read(details), only_by_watch_all=True) for details in selection.others)
         watched = (*map(read, selection.servers), *others)
         removable = {details.id for details in selection.servers if details.host_config.auto_remove}
-        self._removals.update(each for each in watched if each.id in removable)
         policy = own.host_config.restart_policy.name if own else ""
         return Listing(
             watched=watched,
-            removed=tuple(map(self.endings.added_to, self._removals.removed)),
+            dead_and_removed=self._removals.dead((each for each in watched if each.id in removable), time.monotonic()),
             names=names | {container.id: container.name for container in watched},
             clients={
                 net.ip_address: each.name for each in summaries for net in each.network_settings.networks.values()
