@@ -200,7 +200,8 @@ def test_where_the_api_is_out_of_reach_the_outcome_says_what_was_not_reloaded(la
     assert "may not be loaded or pinned again" in sidecar.container()["attempts"][0]["detail"]
 
 
-def test_a_stop_timeout_of_0_is_not_taken_for_someone_elses_stop(lab, start):
+def test_a_container_with_a_stop_timeout_of_0_comes_back_whole(lab, start):
     box = lab.ollama(options=(*GPU, "--stop-timeout", "0"))
     box.revoke()
     start(*QUICK).wait_for_cure()
+    assert lab.docker("exec", "box", "sh", "-c", "echo runs").strip() == "runs"

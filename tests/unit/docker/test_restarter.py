@@ -45,6 +45,14 @@ def test_a_running_container_gets_one_restart_and_nothing_else(host):
     assert host.docker.writes == [RESTART]
 
 
+@pytest.mark.parametrize(("config", "query"), [({"StopTimeout": 0}, {"t": 2}), ({"StopTimeout": 1}, None), ({}, None)])
+def test_a_container_with_no_time_to_stop_is_given_some(config, query):
+    host = Host(Config=config)
+    host.restart()
+    host.restarter.restart_dependent(Dependent("ollama", may_restart=True), host.seen, since=0)
+    assert [call.query for call in host.docker.calls if call.path.endswith("/restart")] == [query, query]
+
+
 def test_a_restart_leaves_the_container_its_own_time_to_stop():
     host = Host(Config={"StopTimeout": 300})
     host.restart()

@@ -69,7 +69,7 @@ class Config(_Answer):
     image: str
     env: tuple[str, ...] = ()
     labels: dict[str, str] = {}
-    stop_timeout: int = 0
+    stop_timeout: int = 10  # Docker's default
     tty: bool = False
     user: str = ""
     working_dir: str = ""

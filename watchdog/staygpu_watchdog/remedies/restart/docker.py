@@ -24,6 +24,11 @@ _EVENTS_SETTLE = 1.0
 _SIGKILL = "9"
 
 
+def _least_patience(details: Details) -> dict[str, int] | None:
+    """After a restart with no time to stop, Docker 20.10 often leaves a container in which every exec fails."""
+    return {"t": 2} if details.config.stop_timeout == 0 else None
+
+
 class DockerRestarter(Restarter):
     def __init__(self, api: DockerApi, runtime: DockerRuntime) -> None:
         self._api, self._runtime = api, runtime
@@ -32,7 +37,7 @@ class DockerRestarter(Restarter):
         """One call, which Docker finishes even if the sidecar dies. It overrides a `docker stop`, so we redo that."""
         details, asked_at = self._still_restartable(container), time.time()
         timeout = container.stops_within + trial.START_TIMEOUT
-        patience = {"t": 1} if is_frozen else None  # it will not heed its stop signal
+        patience = {"t": 1} if is_frozen else _least_patience(details)  # a frozen one will not heed its stop signal
         try:
             self._api.call("POST", container_path(container.name, "restart"), patience, timeout=timeout)
         finally:
@@ -83,7 +88,8 @@ class DockerRestarter(Restarter):
         # One that shared the server's PID namespace died with it. One that stopped at any other time stays stopped.
         died_with_it = since <= (stamp_seconds(details.state.finished_at) or 0) <= server.started_at + _EVENTS_SETTLE
         if not (has_joined or details.state.paused) and (details.state.running or died_with_it):
-            self._api.call("POST", container_path(dependent.name, "restart"), timeout=2 * trial.START_TIMEOUT)
+            path = container_path(dependent.name, "restart")
+            self._api.call("POST", path, _least_patience(details), timeout=2 * trial.START_TIMEOUT)
 
     def missing_need(self, container: Container) -> str | None:
         return next(missing_needs(self._api, self._api.inspect(container.name)), None)
