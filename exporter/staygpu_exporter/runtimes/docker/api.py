@@ -10,7 +10,7 @@ import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import docker
@@ -40,6 +40,11 @@ def container_path(name: str, call: str = "") -> str:
 def why_no_start(error: str) -> str:
     """Docker puts several layers of its own in front of a hook's words."""
     return plain(error.rpartition("stderr: ")[2].removesuffix(": unknown"), 200)
+
+
+class Attachment(NamedTuple):
+    connection: socket.socket
+    wrapper: object  # holds docker-py's response, which may close the connection when it is garbage collected
 
 
 class DockerApi:
@@ -105,13 +110,12 @@ class DockerApi:
             output = frames.feed(output) + frames.end()
         return output.decode(errors="replace")
 
-    def attach(self, name: str) -> socket.socket:
+    def attach(self, name: str) -> Attachment:
         """To the input and output of a container that has yet to start."""
         with self._explaining():
             client = self._client = self._client or self._connect()
             stream = client.attach_socket(name, {"stdin": 1, "stdout": 1, "stream": 1})
-            connection: socket.socket = getattr(stream, "_sock", stream)  # docker-py wraps all but a TLS socket
-            return connection
+            return Attachment(getattr(stream, "_sock", stream), stream)  # docker-py wraps all but a TLS socket
 
     @contextmanager
     def _stream(self, path: str, query: Mapping[str, Any]) -> Iterator[requests.Response]:

@@ -111,9 +111,10 @@ class _ChildContainer:
     def __init__(self, api: DockerApi, name: str) -> None:
         self._api, self._name, self._frames = api, name, Frames(stamped=False)
         self._socket: socket.socket | None = None
+        self._wrapper: object = None
 
     def start(self) -> None:
-        self._socket = self._api.attach(self._name)
+        self._socket, self._wrapper = self._api.attach(self._name)
         self._api.call("POST", container_path(self._name, "start"), timeout=_START_TIMEOUT)
 
     def ask(self, line: bytes, deadline: float) -> bytes:
