@@ -243,10 +243,12 @@ def take_target(flags: dict[str, Any]) -> Target:
 
 def time_zone_mistake() -> str | None:
     """The C library takes an unknown zone for UTC in silence. A rule such as CET-1CEST needs no file."""
-    name = os.environ.get("TZ", "").removeprefix(":")[:200]
+    name = os.environ.get("TZ", "").removeprefix(":")
+    # Path.is_file would raise for a directory that may not be read, or a name that is too long.
+    has_a_file = os.path.isfile(Path(os.environ.get("TZDIR") or _ZONES, name))  # noqa: PTH113
     if re.match(r"(UTC|GMT)[+-]0*[1-9]", name):
         mistake = "counts hours west of Greenwich, which is the reverse of the usual sign"
-    elif re.match(r"$|UTC$|[A-Za-z]+[+-]?\d|<", name) or Path(os.environ.get("TZDIR") or _ZONES, name).is_file():
+    elif re.match(r"$|UTC$|[A-Za-z]+[+-]?\d|<", name) or has_a_file:
         return None
     else:
         mistake = "names no time zone, so times are in UTC"

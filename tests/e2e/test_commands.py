@@ -194,6 +194,11 @@ def test_a_misspelt_time_zone_is_named(monkeypatch, zone):
     assert time_zone_mistake().startswith(f"TZ={zone} names no time zone")
 
 
+def test_a_time_zone_that_cannot_be_looked_up_is_only_a_mistake(monkeypatch):
+    monkeypatch.setenv("TZ", "é" * 200)  # too long for a file's name
+    assert "names no time zone" in time_zone_mistake()
+
+
 def test_an_offset_from_utc_is_said_to_count_the_other_way(monkeypatch):
     monkeypatch.setenv("TZ", "UTC+2")
     assert "counts hours west" in time_zone_mistake()
